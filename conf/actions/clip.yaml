@@ -1,0 +1,2 @@
+# Actions clipped to the env's bounds.
+clip: {}

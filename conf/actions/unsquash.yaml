@@ -1,0 +1,2 @@
+# The policy acts between -1 and 1.
+unsquash: {}

@@ -1,0 +1,2 @@
+# One float32 vector.
+flatten: {}

@@ -1,0 +1,3 @@
+# The last 4 observations, flattened.
+flatten: {}
+frame_stack: {}

@@ -1,0 +1,2 @@
+# Running standardisation, clipped to 10.
+mean_std: {}

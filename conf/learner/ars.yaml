@@ -1,0 +1,2 @@
+# Augmented Random Search with a linear policy.
+type: ars

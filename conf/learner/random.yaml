@@ -1,0 +1,2 @@
+# Random legal actions.
+type: random

@@ -1,0 +1,2 @@
+# Rewards scaled by the deviation of the discounted return.
+normalize: {}

@@ -1,0 +1,2 @@
+# The reward's sign.
+sign: {}

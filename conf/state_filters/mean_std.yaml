@@ -1,0 +1,2 @@
+# Running standardisation of the global state.
+mean_std: {}

@@ -1,0 +1,2 @@
+# Repeat each action for 4 steps.
+frame_skip: {}

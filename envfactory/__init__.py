@@ -1,0 +1,54 @@
+"""Hydra YAML in, preprocessed Gymnasium and PettingZoo environments out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from envfactory.errors import ConfigError, DataError, WorkerError
+
+if TYPE_CHECKING:
+    from envfactory import spaces
+    from envfactory.config import load_config
+    from envfactory.factory import make, make_eval
+    from envfactory.interop import to_sb3
+    from envfactory.learners import Learner
+    from envfactory.pipeline import Pipeline, sync
+    from envfactory.stages import Stage
+
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Learner",
+    "Pipeline",
+    "Stage",
+    "WorkerError",
+    "load_config",
+    "make",
+    "make_eval",
+    "spaces",
+    "sync",
+    "to_sb3",
+]
+
+# Imported on first use, so that `--help` is quick and a deployed pipeline never loads Hydra.
+_HOMES = {
+    "Learner": "learners",
+    "Pipeline": "pipeline",
+    "Stage": "stages",
+    "load_config": "config",
+    "make": "factory",
+    "make_eval": "factory",
+    "sync": "pipeline",
+    "to_sb3": "interop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "spaces":
+        return import_module("envfactory.spaces")
+    if name in _HOMES:
+        return getattr(import_module(f"envfactory.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'envfactory' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

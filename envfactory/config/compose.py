@@ -1,0 +1,164 @@
+"""Composing an experiment and its overrides into one mapping."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from envfactory import limits
+from envfactory.config import overrides
+from envfactory.config.interpolation import resolve
+from envfactory.config.layers import GROUPS, is_choice, merge
+from envfactory.config.library import PRIMARY, Document, Library, default_option
+from envfactory.config.presets import SUFFIXES
+from envfactory.errors import ConfigError, located, suggest
+from envfactory.stages.params import is_null
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Composition:
+    config: dict[str, Any]  # not yet checked
+    hydra: dict[str, Any]  # the files' `hydra` section
+    hydra_overrides: list[str]  # the files' choices, such as hydra/launcher=joblib, then the command line's
+
+
+@dataclass(frozen=True)
+class Request:
+    """An experiment name, a file, a mapping or nothing, and overrides."""
+
+    source: Source | None
+    overrides: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, *arguments: Source) -> Self:
+        """Text with `=`, or that starts with `~`, is an override, unless it is the name of a file."""
+        sources = [argument for argument in arguments if not _is_override(argument)]
+        if len(sources) > 1:
+            raise ConfigError(
+                f"{sources[1]!r:.60} is not an override, and the experiment is already {sources[0]!r:.60}. "
+                "Write overrides as key=value, with no spaces."
+            )
+        return cls(next(iter(sources), None), tuple(str(one) for one in arguments if _is_override(one)))
+
+    def library(self) -> Library:
+        path = self._path()
+        return Library(path and path.parent)
+
+    def compose(self) -> Composition:
+        library, parsed = self.library(), [overrides.parse(line) for line in self.overrides]
+        for override in parsed:
+            if override.is_sweep_override():
+                raise ConfigError(
+                    f"{override.input_line} has several values. Use `envfactory sweep` to try each, "
+                    "brackets for a list, or quotes for text."
+                )
+        choices, edits = _sort(library, [override for override in parsed if not overrides.is_hydra(override)])
+        library.experiment = self._experiment(library, choices.pop("experiment", None))
+        documents = _documents(library, choices)
+        config: dict[str, Any] = {}
+        for place, (is_experiment, document) in enumerate(documents):
+            # Choosing an option replaces the stack, also where an experiment underneath wrote stages inline.
+            replaced = {*choices, *(group for _, later in documents[place + 1 :] for group in later.choices)}
+            with located(document.name or "the mapping"):
+                merge(
+                    config,
+                    {key: part for key, part in document.layer.items() if not (is_experiment and key in replaced)},
+                )
+        editor = overrides.Editor(config)
+        for edit in edits:
+            editor.apply(edit)
+        hydra = config.pop("hydra", None) or {}
+        if not isinstance(hydra, dict):
+            raise ConfigError(f"hydra is {hydra!r}, but must be a mapping of Hydra's own settings.")
+        from_files = {group: name for _, one in documents for group, name in one.choices.items() if group not in GROUPS}
+        typed = [str(override.input_line) for override in parsed if overrides.is_hydra(override)]
+        return Composition(resolve(config), hydra, [f"{group}={name}" for group, name in from_files.items()] + typed)
+
+    def _path(self) -> Path | None:
+        if isinstance(self.source, os.PathLike):
+            return Path(self.source).expanduser()
+        if isinstance(self.source, str):
+            path = Path(os.path.expanduser(self.source))
+            if path.suffix.lower() in (*SUFFIXES, ".json") or os.path.isfile(path):
+                return path
+        return None
+
+    def _experiment(self, library: Library, chosen: str | None) -> str | None:
+        if chosen is not None and self.source is not None:
+            raise ConfigError(
+                f"experiment={chosen} was given beside {self.source!r:.60}. Give one; "
+                f"to build on it, put `defaults: [{chosen}]` in your file."
+            )
+        if path := self._path():
+            return library.add_file(path)
+        if isinstance(self.source, Mapping):
+            return library.add_mapping(_plain(self.source))
+        if self.source is None and chosen is None:
+            return None
+        name, known = chosen or self.source, library.options("experiment")
+        if not isinstance(name, str):
+            raise ConfigError(f"{name!r:.60} is not an experiment name, a YAML path, a mapping or an override.")
+        if name.lower() not in known:
+            raise ConfigError(
+                f"{name} is neither an experiment nor a file. {suggest(name, known)} For an env id, write env={name}."
+            )
+        return library.add_file(known[name.lower()])
+
+
+def _is_override(argument: Any) -> bool:
+    if not isinstance(argument, str) or os.path.isfile(os.path.expanduser(argument)):
+        return False
+    return "=" in argument or (argument.startswith("~") and "/" not in argument)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy in dicts and lists, with a host app's interpolations resolved where they were written."""
+    if depth > limits.NESTING:
+        raise ConfigError(f"the mapping is nested past the limit of {limits.NESTING} levels.")
+    if OmegaConf.is_config(value):
+        try:
+            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    if type(value) is list:
+        return [_plain(item, depth + 1) for item in value]
+    # A Dict space is a Mapping too, and must reach its wrapper as it is.
+    if isinstance(value, dict) or depth == 0:
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    return value
+
+
+def _sort(library: Library, parsed: Sequence[Override]) -> tuple[dict[str, str], list[Override]]:
+    """Choices of a group's option, and edits. As in Hydra, choices come first wherever they are written."""
+    choices, edits = {}, []
+    for override in parsed:
+        group, value = override.key_or_group.lower(), override.value()
+        if group == "experiment":
+            choices[group] = str(value)
+        elif group in GROUPS and (override.is_delete() or is_null(value)):
+            choices[group] = default_option(group)
+        elif group in GROUPS and is_choice(value):
+            choices[group] = library.option(group, str(value))
+        else:
+            edits.append(override)
+    return choices, edits
+
+
+def _documents(library: Library, choices: Mapping[str, str]) -> list[tuple[bool, Document]]:
+    """The files to merge, in the order of Hydra's defaults list, and whether each is an experiment."""
+    selection = [overrides.parse(f"{group}='{name}'") for group, name in choices.items()]
+    try:
+        found = create_defaults_list(library, PRIMARY, selection, prepend_hydra=False, skip_missing=False)
+    except HydraException as error:
+        raise ConfigError(f"defaults: {error} Name each file once.") from None
+    paths = [default.config_path for default in found.defaults if default.config_path != PRIMARY]
+    return [(str(path).startswith("experiment/"), library.documents[str(path)]) for path in paths]

@@ -1,0 +1,117 @@
+"""The top-level keys of a config, and the checked whole."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from envfactory import limits
+from envfactory.config.yaml_file import without_blanks
+from envfactory.errors import ConfigError
+from envfactory.stages.params import Declared, is_null, param, parameters, read_parameters
+from envfactory.stages.spec import STACKS
+from envfactory.stages.stack import Stacks, read_stacks, stacks_as_mapping
+
+Doubt = Literal[
+    "normalized_categories",
+    "normalized_image",
+    "hidden_reward_normalizer",
+    "clip_before_unsquash",
+    "agent_id_before_pad",
+    "time_limit_counts_frames",
+    "constant_features",
+    "mostly_clipped",
+    "equal_rewards",
+    "outside_space",
+]
+
+
+class Evaluation(Declared):
+    episodes: int = param("whole episodes in each evaluation", default=10, least=1, most=limits.NUM_ENVS)
+    times: int = param("evaluations in a run, evenly spaced; the last is at the end", default=5, least=1, most=10_000)
+    max_steps: int = param("steps after which an episode that will not end is cut off", default=27_000, least=1)
+
+
+class Settings(Declared):
+    env: str | None = param("a Gymnasium or PettingZoo id, `module:Id` or `module:callable`", default=None)
+    num_envs: int | None = param(
+        "null is one env; a number is a vector env", default=None, least=1, most=limits.NUM_ENVS
+    )
+    backend: Literal["sync", "async", "native", "envpool"] = param("what steps a vector env", default="sync")
+    autoreset: Literal["next_step", "same_step", "disabled"] = param("how a vector env resets", default="next_step")
+    seed: int | None = param("seeds the first reset and the learner; null is unseeded", default=0, least=0)
+    restore: str | None = param("a saved pipeline whose statistics are loaded", default=None)
+    frozen: bool = param("apply the restored statistics without updating them", default=False)
+    raw_info: bool = param("put `raw_obs` and `raw_reward` in `info`, for replay buffers", default=False)
+    worker_timeout: float | None = param("seconds an `async` worker may take to answer", default=300.0, least=0.001)
+    start_method: Literal["fork", "spawn", "forkserver"] | None = param(
+        "how `async` workers start; null is the platform's way", default=None
+    )
+    steps: int = param("agent steps that `run` takes", default=10_000, least=1)
+    silence: tuple[Doubt, ...] = param("warnings not to show", default=())
+
+
+SECTIONS = ("env_kwargs", *STACKS, "learner", "evaluation")
+TOP_LEVEL_KEYS = (*parameters(Settings), *SECTIONS, "hydra", "defaults")
+
+
+class Config(Settings):
+    """A composed config, checked. `learner` is checked by whoever runs it."""
+
+    env_kwargs: dict[str, Any]
+    stacks: Stacks
+    learner: dict[str, Any]
+    evaluation: Evaluation
+
+    def as_mapping(self) -> dict[str, Any]:
+        """Plain data with every default spelt out, which reads back as the same config."""
+        settings = {name: getattr(self, name) for name in parameters(Settings)} | {"silence": list(self.silence)}
+        return {
+            "env": self.env,
+            "env_kwargs": self.env_kwargs,
+            **settings,
+            **stacks_as_mapping(self.stacks),
+            "learner": self.learner,
+            "evaluation": vars(self.evaluation).copy(),
+        }
+
+    def replace(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, **changes)
+
+
+def check(composed: Mapping[str, Any]) -> Config:
+    given = {key: value for key, value in composed.items() if key not in (*SECTIONS, "hydra")}
+    if is_null(given.get("silence", ())):
+        del given["silence"]
+    config = Config(
+        **read_parameters(Settings, given, "", SECTIONS),
+        env_kwargs=without_blanks(_section(composed, "env_kwargs")),
+        stacks=read_stacks(_with_null_arguments(composed)),
+        learner=_section(composed, "learner"),
+        evaluation=Evaluation(**read_parameters(Evaluation, _section(composed, "evaluation"), "evaluation")),
+    )
+    if config.num_envs is None and config.backend != "sync":
+        raise ConfigError(f"backend is {config.backend}, which is for vector envs, but num_envs is null. Set num_envs.")
+    if config.backend == "async" and (config.num_envs or 0) > limits.ASYNC_WORKERS:
+        raise ConfigError(
+            f"num_envs is {config.num_envs}, past the limit of {limits.ASYNC_WORKERS} processes for backend=async. "
+            "Use fewer, or backend=sync."
+        )
+    return config
+
+
+def _section(composed: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section = composed.get(key)
+    if is_null(section):
+        return {}
+    if not isinstance(section, Mapping) or not all(isinstance(name, str) for name in section):
+        raise ConfigError(f"{key} is {section!r:.60}, but must be a mapping of names to values, as in {key}.name=1.")
+    return dict(section)
+
+
+def _with_null_arguments(composed: Mapping[str, Any]) -> dict[str, Any]:
+    """Someone else's wrapper reads an empty value as YAML does."""
+    wrappers = {
+        name: without_blanks(entry) if isinstance(entry, dict) and "_target_" in entry else entry
+        for name, entry in (composed.get("wrappers") or {}).items()
+    }
+    return {**composed, "wrappers": wrappers}

@@ -1,0 +1,1 @@
+"""Ids to simulators, the backends that step them, and the adapters that attach a pipeline."""

@@ -1,0 +1,54 @@
+"""Makes copies of one simulator with its wrappers on."""
+
+from typing import Any
+
+from envfactory.config import Config
+from envfactory.envs import simulators
+from envfactory.errors import ConfigError, located
+from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
+from envfactory.stages.stack import step_limit
+from envfactory.stages.wrappers.base import Site
+
+
+class Maker:
+    def __init__(self, config: Config, evaluation: bool = False) -> None:
+        self.simulator = simulators.find(config.env)
+        self._stacks, self._evaluation = config.stacks, evaluation
+        self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"]]
+        needed = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
+        self.arguments = self.simulator.arguments(needed | config.env_kwargs)
+        self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
+
+    def make(self, index: int) -> Any:
+        return self._wrap(self._bare(), index)
+
+    def first(self) -> tuple[Any, Blueprint]:
+        """Env 0, and the blueprint of the pipeline that fits it."""
+        bare = self._bare()
+        limit = step_limit(self._stacks["wrappers"], simulators.own_step_limit(bare))
+        env = self._wrap(bare, 0)
+        if simulators.kind_of(env) == "single":
+            return env, Blueprint(self._stacks, {SOLE_AGENT: (env.observation_space, env.action_space)}, None, limit)
+        spaces = {agent: (env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents}
+        return env, Blueprint(self._stacks, spaces, state_space_of(env), limit)
+
+    def _bare(self) -> Any:
+        return self.simulator.make(self.arguments, registered_limit="time_limit" not in self._types)
+
+    def _wrap(self, env: Any, index: int) -> Any:
+        site = Site(index, self._evaluation, self._types)
+        try:
+            for spec, wrapper in self.wrappers:
+                kind = simulators.kind_of(env)
+                with located(spec.path):
+                    if kind == "turn_based" and not spec.target:
+                        raise ConfigError("can't wrap a turn-based env, where a step is one agent's move. Remove it.")
+                    env = wrapper.wrap(env, site) if kind == "single" else wrapper.wrap_parallel(env, site)
+        except BaseException:
+            env.close()
+            raise
+        return env
+
+
+def state_space_of(env: Any) -> Any:
+    return getattr(env, "state_space", getattr(env.unwrapped, "state_space", None))

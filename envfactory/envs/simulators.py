@@ -1,0 +1,142 @@
+"""From the text in `env` to something that makes that simulator."""
+
+import contextlib
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from envfactory.errors import ConfigError, located, suggest
+from envfactory.imports import install_hint, require
+from envfactory.stages.params import read_arguments
+from envfactory.stages.wrappers.base import limit_when_skipping, shorter
+
+# Ids that exist only once their package is imported.
+_PACKAGES = {
+    r"ALE/.*|.*NoFrameskip-v\d": "ale_py",
+    r"mpe/.*": "mpe2",
+    r"(MiniGrid|BabyAI)-.*": "minigrid",
+    r"(atari|butterfly|classic|sisl)/.*": "pettingzoo",
+}
+_MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker", "max_cycles"}  # taken by a registry's own `make`
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Holds the registry's entry and not just the id, so that a spawned worker need not register it again."""
+
+    id: str
+    creator: Callable[..., Any]
+    spec: Any = None  # Gymnasium's or PettingZoo's; None for a plain callable
+
+    def arguments(self, env_kwargs: dict[str, Any]) -> dict[str, Any]:
+        for_make = {name: value for name, value in env_kwargs.items() if self.spec and name in _MAKE_ARGUMENTS}
+        own = {name: value for name, value in env_kwargs.items() if name not in for_make}
+        return read_arguments(self.creator, own, "env_kwargs") | read_arguments(dict_of, for_make, "env_kwargs")
+
+    def make(self, arguments: dict[str, Any], registered_limit: bool) -> Any:
+        with blaming_config(self.id, arguments):
+            if isinstance(self.spec, EnvSpec):
+                # We check every shape ourselves, so Gymnasium's checker would only cost time.
+                settings: dict[str, Any] = {
+                    "disable_env_checker": True,
+                    "max_episode_steps": None if registered_limit else -1,
+                }
+                return gym.make(self.spec, **settings | arguments)
+            env = (self.spec.make if self.spec else self.creator)(**arguments)
+        kind_of(env)
+        if not registered_limit and "max_cycles" not in arguments and hasattr(env.unwrapped, "max_cycles"):
+            env.unwrapped.max_cycles = sys.maxsize  # PettingZoo's envs keep their default limit inside
+        return env
+
+
+def dict_of(**arguments: Any) -> dict[str, Any]:
+    return arguments
+
+
+@contextlib.contextmanager
+def blaming_config(env_id: str, arguments: dict[str, Any]) -> Iterator[None]:
+    """A simulator that can't be made is a fault of the config or the install, whatever it raises."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        missing = getattr(error, "name", None) or getattr(error.__cause__, "name", None)
+        raise ConfigError(
+            f"env: {env_id} needs a package that is missing ({error}). {install_hint(missing)}"
+        ) from error
+    except Exception as error:
+        raise ConfigError(f"env: {env_id} can't be made with env_kwargs={arguments}: {error!r}") from error
+
+
+def find(name: str | None) -> Simulator:
+    if name is None:
+        raise ConfigError("env is not set. Write env=CartPole-v1, or name an experiment; `envfactory list` shows them.")
+    module_name, _, env_id = name.strip().rpartition(":")
+    with located(f"env: {name}"):
+        module = require(module_name) if module_name else None
+        if callable(creator := getattr(module, env_id, None)):
+            return Simulator(name, creator)
+        for pattern, package in _PACKAGES.items():
+            if re.fullmatch(pattern, env_id, re.IGNORECASE):
+                require(package)
+        spec = _registered(env_id)
+    with blaming_config(spec.id, {}):
+        entry = spec.entry_point or spec.vector_entry_point
+        return Simulator(spec.id, entry if callable(entry) else load_env_creator(entry), spec)
+
+
+def _registered(env_id: str) -> Any:
+    if env_id in gym.registry:
+        return gym.registry[env_id]
+    specs: dict[str, Any] = {}
+    with contextlib.suppress(ImportError):
+        pettingzoo = importlib.import_module("pettingzoo")
+        specs = pettingzoo.aec_registry | pettingzoo.parallel_registry  # parallel wins
+    specs |= gym.registry
+    wanted = re.sub(r"_v(?=\d+$)", "-v", env_id).lower()
+    if same := [known for known in specs if known == env_id] or [known for known in specs if known.lower() == wanted]:
+        return specs[same[0]]
+    if versions := [known for known in specs if re.fullmatch(rf"{re.escape(wanted)}-v\d+", known.lower())]:
+        raise ConfigError(f"the id has no version, and versions differ in their numbers. Write {versions[-1]}.")
+    raise ConfigError(
+        f"no env is registered with this id. {suggest(env_id, specs)} For one that a package registers, "
+        f"write package:{env_id}."
+    )
+
+
+def kind_of(env: Any) -> str:
+    """ "single", "parallel" or "turn_based"."""
+    if isinstance(env, gym.Env):
+        return "single"
+    pettingzoo: Any = sys.modules.get("pettingzoo")
+    if pettingzoo and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv):
+        if not hasattr(env, "possible_agents"):
+            raise ConfigError(f"env: {env} has no possible_agents. Declare them, so that spaces are known beforehand.")
+        return "parallel" if isinstance(env, pettingzoo.ParallelEnv) else "turn_based"
+    raise ConfigError(f"env: got {env!r:.60}, but need a gymnasium.Env, or a PettingZoo ParallelEnv or AECEnv.")
+
+
+def own_step_limit(env: Any) -> int | None:
+    """The most steps in an episode of a simulator as it was made, wherever it keeps that number."""
+    core = env.unwrapped
+    limit = None
+    for name in ("max_steps", "max_cycles"):  # MiniGrid's and PettingZoo's
+        if isinstance(value := getattr(core, name, None), int) and 0 < value < sys.maxsize:
+            limit = shorter(limit, value)
+    if hasattr(getattr(core, "ale", None), "getInt"):
+        skip = core._frameskip
+        limit = limit_when_skipping(
+            core.ale.getInt("max_num_frames_per_episode"), skip[0] if type(skip) is tuple else skip
+        )
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limit = shorter(limit, env._max_episode_steps)
+        env = env.env
+    return limit or None

@@ -1,0 +1,43 @@
+"""The errors we raise, and the wording they share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ConfigError(ValueError):
+    """A config, file or request that can't mean what its author wants. The message gives the fix."""
+
+
+class DataError(ValueError):
+    """A value that would silently corrupt results: a NaN, a wrong shape, a category out of range."""
+
+
+class WorkerError(RuntimeError):
+    """An `async` worker raised, died or timed out."""
+
+    def __init__(self, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+_MOST_NAMES_LISTED = 24
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = {str(option).lower(): str(option) for option in known}
+    if nearest := difflib.get_close_matches(str(name).lower(), names, n=1):
+        return f"Did you mean {names[nearest[0]]}?"
+    if len(names) > _MOST_NAMES_LISTED:
+        return "Check the spelling."
+    return f"Choose from: {', '.join(names.values())}." if names else "There are none to choose from."
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a dotted path or a file name in front of a `ConfigError` raised inside."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from error.__cause__

@@ -1,0 +1,18 @@
+"""Other libraries' envs and configs."""
+
+from typing import Any
+
+from envfactory.imports import require
+
+__all__ = ["to_sb3"]
+
+
+def to_sb3(env: Any) -> Any:
+    """One of our envs as a Stable-Baselines3 `VecEnv`. The agents of a multi-agent env become its rows.
+
+    Its infos have `terminal_observation`, `TimeLimit.truncated` and our `episode`.
+    """
+    require("stable_baselines3")
+    from envfactory.interop.sb3 import as_vec_env
+
+    return as_vec_env(env)

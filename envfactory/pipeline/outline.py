@@ -1,0 +1,61 @@
+"""What two pipelines must agree on before one may take the other's statistics."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
+from envfactory.spaces.encoding import digest
+from envfactory.spaces.structure import describe
+from envfactory.stages.params import spell
+from envfactory.stages.spec import match_agents
+
+Outline = dict[str, str]
+
+
+def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
+    """The blueprint as named facts, or one agent's part of it.
+
+    Wrappers that only start, end or record episodes are left out, so that evaluation may change them.
+    """
+    facts: Outline = {}
+    for stack, all_specs in blueprint.stacks.items():
+        specs = [
+            spec for spec in all_specs if stack != "wrappers" or (spec.alters_steps and spec.type != "episodic_life")
+        ]
+        if only_agent:
+            mine = [spec for spec in specs if only_agent[0] in match_agents(spec.agents, blueprint.agents)]
+            specs = [] if stack == "state_filters" else mine
+        facts[stack] = spell([spec.name for spec in specs])
+        for spec in specs:
+            written = spec.as_mapping() | ({"agents": None} if only_agent else {})
+            facts |= {f"{spec.path}.{key}": spell(value) for key, value in written.items() if value is not None}
+            if spec.type == "time_aware" and (spec.params["normalize"] or spec.params["remaining"]):
+                facts[f"the step limit of {spec.path}"] = spell(spec.params["max_steps"] or blueprint.max_steps)
+    agents = {SOLE_AGENT: only_agent[0]} if only_agent else {agent: agent for agent in blueprint.spaces}
+    facts["the list of agents"] = spell([label for label in agents if label is not SOLE_AGENT])
+    for label, agent in agents.items():
+        for what, space in zip(("observation", "action"), blueprint.spaces[agent], strict=True):
+            facts[f"the {what} space" + ("" if label is SOLE_AGENT else f" of {label}")] = _exactly(space)
+    if blueprint.stacks["state_filters"] and not only_agent:
+        facts["the state space"] = _exactly(blueprint.state_space)
+    return facts
+
+
+def _exactly(space: Any) -> str:
+    return f"{describe(space)} (digest {digest(space)[:8]})"
+
+
+def difference(one: Outline, other: Outline, one_is: str, other_is: str) -> str | None:
+    """The first fact on which they differ, in words."""
+    for fact in one | other:
+        if one.get(fact) != other.get(fact):
+            return f"{fact} is {one.get(fact, 'null')} {one_is}, but {other.get(fact, 'null')} {other_is}"
+    return None
+
+
+def fingerprint(facts: Outline) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:16], np.uint8).copy()

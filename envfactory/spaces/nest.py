@@ -1,0 +1,206 @@
+"""Batches of a space's values, with the walk through its containers worked out once.
+
+A batch has the containers of the space and, at each leaf, a C-ordered array with one entry per row. A leaf we
+don't know is a one-dimensional object array.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium import spaces
+
+from envfactory.errors import DataError
+from envfactory.spaces.structure import Path, Space, describe, dotted, is_array, struct
+
+
+class Nest:
+    """Reads, copies and slices batches of one space. Build one with `nest_of`."""
+
+    def __init__(self, space: Space, what: str) -> None:
+        self.space, self.what = space, what
+        found = tree.flatten_with_path(struct(space))
+        self.paths: list[Path] = [path for path, _ in found]
+        self.leaves: list[Space] = [leaf for _, leaf in found]
+        self.join = _joiner(struct(space), (), {path: place for place, path in enumerate(self.paths)})
+        self._parts = [
+            (_ArrayLeaf if is_array(leaf) else _ObjectLeaf)(leaf, dotted((what, *path))) for path, leaf in found
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return nest_of, (self.space, self.what)
+
+    def split(self, value: Any) -> list[Any]:
+        """The leaves of a value or a batch, in the order of `paths`. `join` is the inverse."""
+        found = []
+        try:
+            for path in self.paths:
+                item = value
+                for key in path:
+                    item = item[key]
+                found.append(item)
+        except (KeyError, IndexError, TypeError):
+            raise DataError(
+                f"the {self.what} has no entry {dotted(path)}, but its space is {describe(self.space)}"
+            ) from None
+        return found
+
+    def map(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        return self.join([function(leaf) for leaf in self.split(batch)])
+
+    def read(self, values: Any, rows: int) -> Any:
+        """Check a batch from outside and give it the space's dtypes. The result may share its memory."""
+        return self.join([part.read(leaf, rows) for part, leaf in zip(self._parts, self.split(values), strict=True)])
+
+    def read_one(self, value: Any) -> Any:
+        """One value from outside as a batch of one row."""
+        return self.join([part.read_one(leaf) for part, leaf in zip(self._parts, self.split(value), strict=True)])
+
+    def read_rows(self, values: Sequence[Any]) -> Any:
+        """Several values from outside as one batch."""
+        columns = zip(*map(self.split, values), strict=True)
+        return self.join([part.read_rows(column) for part, column in zip(self._parts, columns, strict=True)])
+
+    def row(self, batch: Any, index: int) -> Any:
+        return self.join([part.row(leaf, index) for part, leaf in zip(self._parts, self.split(batch), strict=True)])
+
+    def rows(self, batch: Any, count: int) -> Any:
+        return [self.row(batch, index) for index in range(count)]
+
+    def export(self, batch: Any) -> Any:
+        """The batch as Gymnasium's vector envs lay it out, with a tuple for each leaf we don't know."""
+        return self.map(lambda leaf: tuple(leaf) if leaf.dtype == object else leaf, batch)
+
+    def copy(self, batch: Any) -> Any:
+        return self.map(np.ndarray.copy, batch)
+
+    def take(self, batch: Any, index: Any) -> Any:
+        return self.map(itemgetter(index), batch)
+
+    def put(self, batch: Any, index: Any, values: Any) -> None:
+        for leaf, new in zip(self.split(batch), self.split(values), strict=True):
+            leaf[index] = new
+
+    def concatenate(self, batches: Sequence[Any]) -> Any:
+        return self.join([np.concatenate(column) for column in zip(*map(self.split, batches), strict=True)])
+
+    def zeros(self, rows: int) -> Any:
+        return self.join([part.zeros(rows) for part in self._parts])
+
+
+class _ArrayLeaf:
+    def __init__(self, leaf: Space, name: str) -> None:
+        self._name, self._dtype, self._shape = name, leaf.dtype, leaf.shape
+        # Gymnasium wants a 0-d array in a scalar Box, and a NumPy scalar in a Discrete.
+        self._zero_dimensional = isinstance(leaf, spaces.Box) and not leaf.shape
+
+    def read(self, values: Any, rows: int) -> Any:
+        shape = (rows, *self._shape)
+        if type(values) is np.ndarray and values.dtype is self._dtype and values.shape == shape:
+            return np.ascontiguousarray(values)
+        return self._convert(values, shape)
+
+    def read_one(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
+            return np.ascontiguousarray(value[None])
+        return self._convert(value, self._shape)[None]
+
+    def read_rows(self, values: Sequence[Any]) -> Any:
+        try:
+            stacked = np.array(values)
+        except ValueError:  # rows that differ in shape: find the one at fault, if one is
+            stacked = np.concatenate([self.read_one(value) for value in values])
+        return self.read(stacked, len(values))
+
+    def row(self, batch: Any, index: int) -> Any:
+        return batch[index, ...] if self._zero_dimensional else batch[index]
+
+    def zeros(self, rows: int) -> Any:
+        return np.zeros((rows, *self._shape), self._dtype)
+
+    def _convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        try:
+            array = np.asarray(value, None, "C")
+        except ValueError as error:
+            raise DataError(f"the {self._name} is not an array of shape {shape}: {error}") from None
+        if array.shape != shape:
+            if [size for size in array.shape if size != 1] != [size for size in shape if size != 1]:
+                raise DataError(f"the {self._name} has shape {array.shape}, but its space asks for {shape}")
+            array = array.reshape(shape)
+        if array.dtype == self._dtype:
+            return array
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"the {self._name} is {value!r:.80}, but its space asks for {self._dtype} numbers")
+        if self._dtype.kind == "f":
+            return array.astype(self._dtype)
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(self._dtype)
+        if (lost := converted != array).any():
+            raise DataError(f"the {self._name} holds {array[lost][0]}, which its space's {self._dtype} can't hold")
+        return converted
+
+
+class _ObjectLeaf:
+    def __init__(self, leaf: Space, name: str) -> None:
+        self._name = name
+
+    def read(self, values: Any, rows: int) -> Any:
+        if len(values) != rows:
+            raise DataError(f"the {self._name} has {len(values)} entries, but there are {rows} rows")
+        return np.fromiter(values, object, rows)
+
+    def read_one(self, value: Any) -> Any:
+        return self.read([value], 1)
+
+    def read_rows(self, values: Sequence[Any]) -> Any:
+        return self.read(values, len(values))
+
+    def row(self, batch: Any, index: int) -> Any:
+        return batch[index]
+
+    def zeros(self, rows: int) -> Any:
+        return np.full(rows, None, object)
+
+
+class _ArrayNest(_ArrayLeaf, Nest):
+    """The commonest space, a lone array, with no walk at all."""
+
+    def __init__(self, space: Space, what: str) -> None:
+        Nest.__init__(self, space, what)
+        _ArrayLeaf.__init__(self, space, what)
+
+    def rows(self, batch: Any, count: int) -> Any:
+        return super().rows(batch, count) if self._zero_dimensional else [*batch]
+
+    def export(self, batch: Any) -> Any:
+        return batch
+
+    def copy(self, batch: Any) -> Any:
+        return batch.copy()
+
+    def take(self, batch: Any, index: Any) -> Any:
+        return batch[index]
+
+
+def nest_of(space: Space, what: str = "observation") -> Nest:
+    """`what` names the value in errors."""
+    return _ArrayNest(space, what) if is_array(space) else Nest(space, what)
+
+
+def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequence[Any]], Any]:
+    if isinstance(shape, dict):
+        entries = [(key, _joiner(entry, (*path, key), places)) for key, entry in shape.items()]
+        return lambda found: {key: join(found) for key, join in entries}
+    if isinstance(shape, tuple):
+        elements = [_joiner(entry, (*path, place), places) for place, entry in enumerate(shape)]
+        return lambda found: tuple([join(found) for join in elements])
+    return itemgetter(places[path])
+
+
+def as_matrix(batch: np.ndarray) -> np.ndarray:
+    """A leaf's batch as kernels take it: two-dimensional, and not float16, which Numba lacks."""
+    if batch.dtype.char == "e":
+        batch = batch.astype(np.float32)
+    return batch if batch.ndim == 2 else batch.reshape(len(batch), -1)

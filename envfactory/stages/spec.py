@@ -1,0 +1,149 @@
+"""One stage of a stack as plain, checked data."""
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from envfactory.errors import ConfigError, located, suggest
+from envfactory.imports import locate
+from envfactory.stages.base import REGISTRY, Stage
+from envfactory.stages.foreign import Foreign
+from envfactory.stages.params import Declared, param, parameters, read_arguments, read_parameters, spell
+from envfactory.stages.selection import PerEntry
+from envfactory.stages.wrappers.foreign import ForeignWrapper
+
+# Each stack, in the order in which they are shown, and the family of stages that it takes.
+STACKS = {
+    "wrappers": "wrapper",
+    "connectors": "observation",
+    "filters": "observation",
+    "rewards": "reward",
+    "actions": "action",
+    "state_filters": "observation",
+}
+
+
+class Common(Declared):
+    """Keys that any stage takes, beside its own parameters."""
+
+    type: str | None = param("the stage's type, if its name is something else", default=None)
+    _target_: str | None = param("the import path of your own stage or wrapper", default=None)
+    enabled: bool = param("false switches the stage off and keeps its parameters", default=True)
+    before: str | None = param("move the stage to just before this one", default=None)
+    after: str | None = param("move the stage to just after this one", default=None)
+    keys: tuple[str, ...] | None = param("only these Dict entries; the rest pass through", default=None)
+    agents: tuple[str, ...] | None = param("only the agents that match these globs", default=None)
+
+
+def common_keys(stack: str) -> tuple[str, ...]:
+    lacking = {"wrappers": ("keys", "agents"), "rewards": ("keys",), "state_filters": ("agents",)}.get(stack, ())
+    return tuple(key for key in parameters(Common) if key not in lacking)
+
+
+@dataclass(frozen=True)
+class Spec:
+    stack: str
+    name: str
+    type: str | None  # None if there is a `target`
+    target: str | None
+    params: dict[str, Any]
+    keys: tuple[str, ...] | None = None
+    agents: tuple[str, ...] | None = None
+
+    @property
+    def path(self) -> str:
+        return f"{self.stack}.{self.name}"
+
+    @property
+    def alters_steps(self) -> bool:
+        return self.stack == "wrappers" and (self.type is None or REGISTRY["wrapper"][self.type].alters_steps)
+
+    def as_mapping(self) -> dict[str, Any]:
+        """The stage as a config would write it, with every default spelt out."""
+        common = {"type": self.type if self.type != self.name else None, "_target_": self.target}
+        scope = {"keys": self.keys, "agents": self.agents}
+        written = {key: value for key, value in (common | scope).items() if value is not None} | self.params
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in written.items()}
+
+    def create(self) -> Any:
+        """A new stage or wrapper, not yet set up."""
+        if self.stack == "wrappers":
+            return ForeignWrapper(target=self._class(), arguments=self.params) if self.target else self._instance()
+        per_entry = self.keys is not None and not self._class().selects_keys
+        stage = PerEntry(create=self._instance) if per_entry else self._instance()
+        stage.path = self.path
+        return stage
+
+    def _class(self) -> Any:
+        return locate(self.target) if self.target else REGISTRY[STACKS[self.stack]][self.type or ""]
+
+    def _instance(self) -> Any:
+        instance = self._class()(**self.params)
+        return Foreign(stage=instance, acts=self.stack == "actions") if self.target else instance
+
+
+def read_common(stack: str, name: str, written: Mapping[str, Any]) -> Common:
+    given = {key: value for key, value in written.items() if key in common_keys(stack)}
+    return Common(**read_parameters(Common, given, f"{stack}.{name}"))
+
+
+def read_spec(stack: str, name: str, written: Mapping[str, Any], import_targets: bool = True) -> Spec:
+    """Check one stage. Without `import_targets`, the parameters of a `_target_` are kept as they are written."""
+    path, common = f"{stack}.{name}", read_common(stack, name, written)
+    given = {key: value for key, value in written.items() if key not in common_keys(stack)}
+    for scope in ("keys", "agents"):
+        if getattr(common, scope) == ():
+            raise ConfigError(f"{path}.{scope} is [], which selects nothing. Remove it, or set {path}.enabled=false.")
+    if common._target_ and common.type:
+        raise ConfigError(f"{path} has both type={common.type} and _target_={common._target_}. Keep one.")
+    kind = None if common._target_ else _registered_type(stack, common.type or name, path, "type" in written)
+    if kind is not None:
+        params = read_parameters(REGISTRY[STACKS[stack]][kind], given, path, common_keys(stack))
+    else:
+        params = _target_parameters(stack, common._target_ or "", given, path) if import_targets else given
+    spec = Spec(stack, name, kind, common._target_, params, common.keys, common.agents)
+    if kind is not None:
+        with located(path):
+            REGISTRY[STACKS[stack]][kind](**params)  # checks the parameters against one another
+    return spec
+
+
+def _registered_type(stack: str, written: str, path: str, explicit: bool) -> str:
+    kind, known = written.lower(), REGISTRY[STACKS[stack]]
+    if kind in known:
+        return kind
+    homes = [other for other, family in STACKS.items() if kind in REGISTRY[family] and other != "state_filters"]
+    fix = f"It belongs in {' or '.join(homes)}." if homes else suggest(kind, known)
+    if not (homes or explicit):
+        fix += f" For a name of your own, also set {path}.type or {path}._target_."
+    raise ConfigError(f"{path}: there is no {STACKS[stack]} stage called {written}. {fix}")
+
+
+def _target_parameters(stack: str, target: str, given: Mapping[str, Any], path: str) -> dict[str, Any]:
+    with located(f"{path}._target_"):
+        found = locate(target)
+    is_stage = isinstance(found, type) and issubclass(found, Stage)
+    if stack == "wrappers" and callable(found) and not is_stage:
+        return read_arguments(found, given, path)
+    if stack == "wrappers":
+        fix = "A stage goes in connectors, filters, rewards or actions." if is_stage else "Name a class or a function."
+        raise ConfigError(f"{path}._target_ is {target}, which is not a wrapper. {fix}")
+    if not is_stage:
+        raise ConfigError(
+            f"{path}._target_ is {target}, which is not a subclass of envfactory.Stage. "
+            "A Gymnasium wrapper goes in wrappers."
+        )
+    return read_parameters(found, given, path, common_keys(stack))
+
+
+def match_agents(globs: Sequence[str] | None, agents: Sequence[Any]) -> list[Any]:
+    """The agents that any glob matches; all of them if there are no globs."""
+    if globs is None:
+        return list(agents)
+    if not agents:
+        raise ConfigError(f"agents is {spell(globs)}, but this env has a single agent. Remove it.")
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(str(agent), glob) for agent in agents):
+            raise ConfigError(f"agents has {glob}, which matches none of {spell(list(agents))}. Correct the glob.")
+    return [agent for agent in agents if any(fnmatch.fnmatchcase(str(agent), glob) for glob in globs)]

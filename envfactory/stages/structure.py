@@ -1,0 +1,86 @@
+"""Stages that choose and lay out the parts of an observation."""
+
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from envfactory.errors import ConfigError
+from envfactory.spaces.flat import Flattener
+from envfactory.spaces.structure import Space, describe, dict_space, is_array, rearranged
+from envfactory.stages.base import Context, Rows, Stage
+from envfactory.stages.params import param, spell
+from envfactory.stages.selection import find_keys
+
+
+class Flatten(Stage, family="observation", name="flatten"):
+    """Turn any nest into one float32 vector.
+
+    Box and MultiBinary leaves are laid out in C order. A Discrete value `v` becomes a one-hot at `v - start`,
+    and a MultiDiscrete one such block for each element.
+    """
+
+    drop: tuple[str, ...] = param("Dict entries to leave out", default=())
+    key_order: Literal["sorted", "space"] = param("`space` gives Gymnasium's layout", default="sorted")
+
+    fresh = True
+
+    def setup(self, space: Space, context: Context) -> Space:
+        dropped = find_keys(space, self.drop, "drop") if self.drop else ()
+        self._flatten = Flattener(space, dropped, self.key_order == "sorted")
+        if not self._flatten.width:
+            raise ConfigError(f"nothing is left of {describe(space)} with drop={spell(self.drop)}. Drop less.")
+        self.layout = self._flatten.layout
+        self.idle = isinstance(space, spaces.Box) and space.dtype == np.float32 and len(space.shape) == 1
+        return self._flatten.space
+
+    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
+        return self._flatten(values, self.where(rows))
+
+
+class Select(Stage, family="observation", name="select"):
+    """Keep or drop entries of a Dict.
+
+    `keep: image`, a name and not a list, unwraps that entry.
+    """
+
+    keep: str | tuple[str, ...] | None = param("entries to keep", default=None)
+    drop: tuple[str, ...] | None = param("entries to drop", default=None)
+
+    def __post_init__(self) -> None:
+        if (self.keep is None) == (self.drop is None):
+            raise ConfigError(f"keep is {spell(self.keep)} and drop is {spell(self.drop)}. Set exactly one of them.")
+
+    def setup(self, space: Space, context: Context) -> Space:
+        if isinstance(self.keep, str):
+            self._keys = find_keys(space, [self.keep], "keep")
+            return space[self._keys[0]]
+        keeping = self.keep is not None
+        named = find_keys(space, self.keep or self.drop or (), "keep" if keeping else "drop")
+        self._keys = [key for key in space.spaces if (key in named) == keeping]
+        if not self._keys:
+            raise ConfigError(f"nothing is left of {describe(space)}. Keep at least one entry.")
+        return dict_space({key: space[key] for key in self._keys})
+
+    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
+        return values[self._keys[0]] if isinstance(self.keep, str) else {key: values[key] for key in self._keys}
+
+
+class Take(Stage, family="observation", name="take"):
+    """Keep some elements of a vector, in the order given."""
+
+    indices: tuple[int, ...] = param("positions; negative ones count from the end")
+
+    fresh = True
+
+    def setup(self, space: Space, context: Context) -> Space:
+        if not is_array(space) or len(space.shape) != 1:
+            raise ConfigError(f"needs a vector, but the space here is {describe(space)}. Put flatten before it.")
+        size = space.shape[0]
+        if not self.indices or not all(-size <= index < size for index in self.indices):
+            raise ConfigError(f"indices is {spell(self.indices)}; give one or more from 0 to {size - 1}.")
+        self.columns = np.array(self.indices) % size
+        return rearranged(space, lambda bound: bound[self.columns])
+
+    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
+        return values.take(self.columns, 1)

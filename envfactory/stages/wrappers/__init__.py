@@ -1,0 +1,1 @@
+"""Stages that act on one simulator as it steps."""

@@ -1,0 +1,136 @@
+"""The PettingZoo side of wrappers. Imported on demand, since PettingZoo is optional."""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import BaseParallelWrapper
+
+from envfactory.errors import DataError
+from envfactory.spaces.nest import nest_of
+from envfactory.spaces.structure import Space
+
+
+class ParallelTimeLimit(BaseParallelWrapper):
+    def __init__(self, env: ParallelEnv, steps: int) -> None:
+        super().__init__(env)
+        self._steps = self._left = steps
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        self._left = self._steps
+        result = self.env.reset(seed=seed, options=options)
+        self.agents = list(self.env.agents)
+        return result
+
+    def step(self, actions: dict) -> Any:
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        self._left -= 1
+        self.agents = list(self.env.agents)
+        if self._left <= 0:
+            truncations, self.agents = dict.fromkeys([*truncations, *self.agents], True), []
+        return observations, rewards, terminations, truncations, infos
+
+
+class ParallelRepeat(BaseParallelWrapper):
+    def __init__(self, env: ParallelEnv, skip: int) -> None:
+        super().__init__(env)
+        self._skip = skip
+
+    def step(self, actions: dict) -> Any:
+        observations, totals, terminations, truncations, infos = merged = {}, {}, {}, {}, {}  # type: ignore[var-annotated]
+        for _ in range(self._skip):
+            acting = list(self.env.agents)
+            seen, rewards, ended, cut, notes = self.env.step({agent: actions[agent] for agent in acting})
+            for agent, reward in rewards.items():
+                totals[agent] = totals.get(agent, 0.0) + reward
+            for kept, new in ((observations, seen), (terminations, ended), (truncations, cut), (infos, notes)):
+                kept.update(new)
+            for agent in set(acting).difference(self.env.agents).intersection(seen):
+                observations[agent] = copy.deepcopy(seen[agent])  # the env may reuse its buffer
+            # A newcomer has no action to repeat, so the policy is asked early.
+            if not self.env.agents or not set(self.env.agents) <= set(acting):
+                break
+        return merged
+
+
+class ParallelStick(BaseParallelWrapper):
+    def __init__(self, env: ParallelEnv, probability: float, sticky: Collection[Any]) -> None:
+        super().__init__(env)
+        self._probability, self._sticky = probability, sticky
+        self._random = np.random.default_rng()
+        self._last: dict = {}
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        if seed is not None:
+            self._random = np.random.default_rng(seed).spawn(1)[0]  # apart from the env's own stream
+        self._last = {}
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: dict) -> Any:
+        acting = [agent for agent in self.env.agents if agent in actions]
+        self._last = {agent: self._last[agent] if self._sticks(agent) else actions[agent] for agent in acting}
+        return self.env.step(copy.deepcopy(self._last))
+
+    def _sticks(self, agent: Any) -> bool:
+        return agent in self._last and agent in self._sticky and self._random.random() < self._probability
+
+
+class JointAsParallel(ParallelEnv):
+    """A joint env as agents. `join` makes its action from theirs, and `state()` is its whole observation."""
+
+    def __init__(
+        self, env: gym.Env, observation_spaces: list[Space], action_spaces: list[Space], join: Callable[[list], Any]
+    ) -> None:
+        self.env, self._join = env, join
+        self.metadata, self.render_mode = {"name": "joint", **env.metadata}, env.render_mode
+        self.possible_agents = [f"agent_{place}" for place in range(len(action_spaces))]
+        self.agents: list[str] = []
+        self.observation_spaces = dict(zip(self.possible_agents, observation_spaces, strict=True))
+        self.action_spaces = dict(zip(self.possible_agents, action_spaces, strict=True))
+        self.state_space = env.observation_space
+        self._agent = nest_of(observation_spaces[0])
+
+    def observation_space(self, agent: str) -> Space:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> Space:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        self._state, info = self.env.reset(seed=seed, options=options)
+        self.agents = list(self.possible_agents)
+        return self._observe(), {agent: dict(info) for agent in self.agents}
+
+    def step(self, actions: dict) -> Any:
+        agents = self.possible_agents
+        self._state, reward, terminated, truncated, info = self.env.step(self._join([actions[one] for one in agents]))
+        rewards = np.asarray(reward, float).ravel()
+        if len(rewards) not in (1, len(agents)):
+            raise DataError(f"to_agents: the env gave {len(rewards)} rewards; it must give 1 or {len(agents)}")
+        if terminated or truncated:
+            self.agents = []
+        return (
+            self._observe(),
+            dict(zip(agents, np.broadcast_to(rewards, len(agents)).tolist(), strict=True)),
+            dict.fromkeys(agents, bool(terminated)),
+            dict.fromkeys(agents, bool(truncated)),
+            {agent: dict(info) for agent in agents},
+        )
+
+    def _observe(self) -> dict:
+        count = len(self.possible_agents)
+        return dict(
+            zip(self.possible_agents, self._agent.rows(self._agent.read(self._state, count), count), strict=True)
+        )
+
+    def state(self) -> Any:
+        return copy.deepcopy(self._state)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()

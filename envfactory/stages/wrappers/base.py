@@ -1,0 +1,50 @@
+"""The wrapper protocol."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from envfactory.errors import ConfigError
+from envfactory.stages.base import Registered
+
+LIFE_LOST = "life_lost"  # in `info` when an episode ends but its game goes on
+
+
+@dataclass(frozen=True)
+class Site:
+    """Which env a wrapper is put on."""
+
+    index: int = 0
+    evaluation: bool = False
+    types: frozenset[str] = frozenset()  # of every wrapper in the stack
+
+
+class Wrapper(Registered):
+    # True if what follows an action is not what the bare simulator would show. Data recorded without such a
+    # wrapper can't be transformed, and statistics gathered without it can't be restored.
+    alters_steps = False
+
+    def wrap(self, env: gym.Env, site: Site) -> Any:
+        raise NotImplementedError
+
+    def wrap_parallel(self, env: Any, site: Site) -> Any:
+        raise ConfigError(
+            "needs a single-agent env. A multi-agent env takes time_limit, frame_skip and sticky_actions."
+        )
+
+    def step_limit(self, inner: int | None) -> int | None:
+        """The most steps an episode has outside this wrapper, given the most inside."""
+        return inner
+
+    def env_kwargs(self) -> dict[str, Any]:
+        """What the simulator must be made with, unless the config says otherwise."""
+        return {}
+
+
+def shorter(limit: int | None, other: int | None) -> int | None:
+    return min(filter(None, [limit, other]), default=None)
+
+
+def limit_when_skipping(limit: int | None, skip: int) -> int | None:
+    return limit and -(-limit // skip)
