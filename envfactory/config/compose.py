@@ -18,6 +18,8 @@ from envfactory.config.interpolation import resolve
 from envfactory.config.layers import GROUPS, is_choice, merge
 from envfactory.config.library import PRIMARY, Document, Library, default_option
 from envfactory.config.presets import SUFFIXES
+from envfactory.config.settings import Config, check
+from envfactory.config.yaml_file import escaped
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.stages.params import is_null
 
@@ -53,7 +55,10 @@ class Request:
         path = self._path()
         return Library(path and path.parent)
 
-    def compose(self) -> Composition:
+    def config(self) -> Config:
+        return check(self.compose().config)
+
+    def compose(self, interpolate: bool = True) -> Composition:
         library, parsed = self.library(), [overrides.parse(line) for line in self.overrides]
         for override in parsed:
             if override.is_sweep_override():
@@ -81,7 +86,8 @@ class Request:
             raise ConfigError(f"hydra is {hydra!r}, but must be a mapping of Hydra's own settings.")
         from_files = {group: name for _, one in documents for group, name in one.choices.items() if group not in GROUPS}
         typed = [str(override.input_line) for override in parsed if overrides.is_hydra(override)]
-        return Composition(resolve(config), hydra, [f"{group}={name}" for group, name in from_files.items()] + typed)
+        chosen = [f"{group}={name}" for group, name in from_files.items()]
+        return Composition(resolve(config) if interpolate else config, hydra, chosen + typed)
 
     def _path(self) -> Path | None:
         if isinstance(self.source, os.PathLike):
@@ -126,7 +132,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         raise ConfigError(f"the mapping is nested past the limit of {limits.NESTING} levels.")
     if OmegaConf.is_config(value):
         try:
-            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            return escaped(OmegaConf.to_container(value, resolve=True, throw_on_missing=True))
         except OmegaConfBaseException as error:
             raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     if type(value) is list:

@@ -3,12 +3,12 @@
 from omegaconf import DictConfig, OmegaConf
 
 from envfactory.config.compose import Request, Source
-from envfactory.config.settings import Config, check
+from envfactory.config.settings import Config
 from envfactory.config.yaml_file import without_blanks
 
 
 def read_config(*arguments: Source) -> Config:
-    return check(Request.of(*arguments).compose().config)
+    return Request.of(*arguments).config()
 
 
 def load_config(*arguments: Source) -> DictConfig:

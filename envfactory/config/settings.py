@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from envfactory import limits
-from envfactory.config.yaml_file import without_blanks
+from envfactory.config.yaml_file import escaped, without_blanks
 from envfactory.errors import ConfigError
 from envfactory.stages.params import Declared, is_null, param, parameters, read_parameters
 from envfactory.stages.spec import STACKS
@@ -65,7 +65,7 @@ class Config(Settings):
     def as_mapping(self) -> dict[str, Any]:
         """Plain data with every default spelt out, which reads back as the same config."""
         settings = {name: getattr(self, name) for name in parameters(Settings)} | {"silence": list(self.silence)}
-        return {
+        written = {
             "env": self.env,
             "env_kwargs": self.env_kwargs,
             **settings,
@@ -73,6 +73,7 @@ class Config(Settings):
             "learner": self.learner,
             "evaluation": vars(self.evaluation).copy(),
         }
+        return escaped(written)
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)

@@ -1,4 +1,4 @@
-"""Reading a YAML or JSON file as people save it, within limits, with file and line in every error."""
+"""Reading YAML or JSON as people save it, within limits, with file and line in every error; and writing it back."""
 
 import re
 from pathlib import Path
@@ -102,6 +102,30 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     if documents and not isinstance(documents[0], dict):
         raise ConfigError(f"{path} must be a mapping, such as `env: CartPole-v1`, but is {documents[0]!r:.60}.")
     return documents[0] if documents else {}
+
+
+class _Dumper(yaml.SafeDumper):
+    # Quotes whatever we, or any other reader, would take for something else.
+    yaml_implicit_resolvers = {
+        first: [*yaml.SafeDumper.yaml_implicit_resolvers.get(first, []), *resolvers]
+        for first, resolvers in _Loader.yaml_implicit_resolvers.items()
+    }
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def as_yaml(mapping: Any) -> str:
+    return yaml.dump(mapping, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=100)
+
+
+def escaped(value: Any) -> Any:
+    """The value with each `${` written so that it stays text, and is not taken for an interpolation."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if type(value) is list:
+        return [escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if type(value) is str else value
 
 
 def without_blanks(value: Any) -> Any:

@@ -149,6 +149,10 @@ class MultiAgentVectorEnv(VectorAdapter):
         )
         return self._shown(), self._in_order(rewards), terminations, truncations, infos
 
+    def playing(self) -> dict[Any, np.ndarray]:
+        """In which envs each agent's next action counts."""
+        return {agent: flags for group in self._groups for agent, flags in group.split(group.playing).items()}
+
     def state(self) -> Any:
         """The global state of each env, after `state_filters`."""
         self._attachment.require_reset()

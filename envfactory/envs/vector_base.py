@@ -20,6 +20,7 @@ class VectorAdapter(VectorWrapper):
         self._attachment, self.pipeline = attachment, attachment.pipeline
         self._count, self._autoreset = env.num_envs, attachment.config.autoreset
         self._raw_info = attachment.config.raw_info
+        self.resets_partly: bool = getattr(env, "resets_partly", True)
         self.single_observation_space, self.single_action_space = observation_space, action_space
         self._done = np.zeros(self._count, bool)  # envs whose episode has ended and that are not yet reset
 

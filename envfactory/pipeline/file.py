@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from envfactory.errors import ConfigError, located
-from envfactory.files import write_atomically
+from envfactory.files import refuse_newer, write_atomically
 from envfactory.pipeline import ledgers
 from envfactory.pipeline.outline import difference, outline
 from envfactory.pipeline.plan import Blueprint, Plan, statistical
@@ -97,10 +97,7 @@ def read(path: FilePath) -> Stored:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise ConfigError(f"{path} is a safetensors file, but not a pipeline. Give one that Pipeline.save wrote.")
-        if (version := int(metadata["version"])) > VERSION:
-            raise ConfigError(
-                f"{path} has format version {version}, and this envfactory reads up to {VERSION}. Upgrade envfactory."
-            )
+        refuse_newer(path, int(metadata["version"]), VERSION)
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not iterable)
         description = json.loads(metadata["pipeline"])
         with located(path):

@@ -1,7 +1,7 @@
 """Runs one group's stages on its rows, and holds what they remember."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +9,22 @@ import numpy as np
 from envfactory.errors import DataError
 from envfactory.pipeline.plan import Group, Plan, Step
 from envfactory.spaces.nest import nest_of
-from envfactory.stages import Rows
+from envfactory.stages import Rows, Stage
 
-# Told the stack ("observations" or "rewards"), the group, and a batch before and after that stack.
-Watcher = Callable[[str, Group, Any, Any], None]
+# Stages that only look, by how many of a chain's steps come before them.
+Taps = Mapping[int, Stage]
+# Gives a group's taps for its observations and for its rewards.
+Watcher = Callable[[Group], tuple[Taps, Taps]]
 
 
 class Chain:
     """Stages in order, each with its state."""
 
-    def __init__(self, steps: Sequence[Step], rows: int, copy_output: Callable[[Any], Any]) -> None:
-        self._stages = [step.stage for step in steps if not step.stage.idle]
+    def __init__(self, steps: Sequence[Step], rows: int, copy_output: Callable[[Any], Any], taps: Taps) -> None:
+        stages = [step.stage for step in steps]
+        for place in sorted(taps, reverse=True):
+            stages.insert(place, taps[place])
+        self._stages = [stage for stage in stages if not stage.idle]
         self._copy = None if any(stage.fresh for stage in self._stages) else copy_output
         self._hold([stage.new_state(rows) for stage in self._stages])
 
@@ -67,7 +72,7 @@ class Runner:
         self._row_agents, self._labels, self._learn = np.repeat(places, num_envs), [*map(str, everyone)], learn
         self.all = self.rows(np.arange(count))
         self._buffers: list[tuple[np.ndarray, np.ndarray, int]] = []
-        self._watcher = watcher if group is not plan.state else None
+        observation_taps, reward_taps = watcher(group) if watcher else ({}, {})
 
         self.raw_observations, self.observations = (
             nest_of(group.raw_observation_space),
@@ -78,19 +83,17 @@ class Runner:
             nest_of(group.action_space, "action"),
         )
         self.changes_rewards = bool(group.rewards) and not plan.evaluating
-        self.observing = Chain(group.observations, count, self.observations.copy)
-        self._rewarding = Chain(group.rewards if self.changes_rewards else [], count, np.ndarray.copy)
-        self._acting = Chain(group.actions, count, self.raw_actions.copy)
+        self.observing = Chain(group.observations, count, self.observations.copy, observation_taps)
+        self._rewarding = Chain(group.rewards if self.changes_rewards else [], count, np.ndarray.copy, reward_taps)
+        self._acting = Chain(group.actions, count, self.raw_actions.copy, {})
 
         self._remembers = any(step.stage.remembers for step in group.observations)
         if self._remembers:
             self._last_actions, self._last_rewards = self.actions.zeros(count), np.zeros(count)
-        # Most pipelines neither remember nor are watched, and go straight to their chains.
-        plain = not self._remembers and self._watcher is None
-        self.observe = self.observing.run if plain else self._observe
-        self.reward = self._rewarding.run if plain else self._reward
+        self.observe = self._observe if self._remembers else self.observing.run
+        self.reward = self._reward if self._remembers else self._rewarding.run
         self.act = self._act if self._remembers else self._acting.run
-        self.needs_rewards = self.changes_rewards or not plain
+        self.needs_rewards = self.changes_rewards or self._remembers
 
     def rows(self, index: np.ndarray) -> Rows:
         return Rows(index, self._row_agents, self._labels, self._learn)
@@ -121,18 +124,11 @@ class Runner:
         return rows
 
     def _observe(self, values: Any, rows: Rows) -> Any:
-        result = self.observing.run(values, self._with_past(rows))
-        if self._watcher is not None:
-            self._watcher("observations", self.group, values, result)
-        return result
+        return self.observing.run(values, self._with_past(rows))
 
     def _reward(self, values: Any, rows: Rows) -> Any:
-        if self._remembers:
-            self._last_rewards[rows.index] = values
-        result = self._rewarding.run(values, rows)
-        if self._watcher is not None:
-            self._watcher("rewards", self.group, values, result)
-        return result
+        self._last_rewards[rows.index] = values
+        return self._rewarding.run(values, rows)
 
     def _act(self, values: Any, rows: Rows) -> Any:
         self.actions.put(self._last_actions, rows.index, values)

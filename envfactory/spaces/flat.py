@@ -22,7 +22,7 @@ class Columns:
     name: str
     start: int
     stop: int
-    kind: str  # "values", "one-hot", "mask" or "image"
+    kind: str  # "values", "one-hot", "mask", "image", "agent id" or "padding"
 
 
 def content_kind(name: str, leaf: Space) -> str:

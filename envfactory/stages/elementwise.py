@@ -64,6 +64,7 @@ class Clip(Leafwise, family="observation", name="clip"):
         if (self.low, self.high) == (-np.inf, np.inf):
             raise ConfigError("has no bound. Set low, high or both.")
         check_interval(self.low, self.high)
+        self.interval = self.low, self.high
 
     def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
         low, high = (self.low, self.high) if leaf.dtype.kind == "f" else (np.ceil(self.low), np.floor(self.high))

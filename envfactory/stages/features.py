@@ -130,7 +130,7 @@ class AgentId(_Appending, family="observation", name="agent_id"):
 
     def setup(self, space: Space, context: Context) -> Space:
         count = _count_agents(context)
-        return self.append(space, [("agent", "one-hot", [0] * count, [1] * count)])
+        return self.append(space, [("agent", "agent id", [0] * count, [1] * count)])
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
         out = self._flatten(values, self.where(rows))
@@ -151,7 +151,7 @@ class Pad(_Appending, family="observation", name="pad"):
                 raise ConfigError(f"needs vectors, but an agent's space is {describe(peer)}. Put flatten before it.")
         widest = max(peer.shape[0] for peer in context.peers)
         missing = [0] * (widest - space.shape[0])
-        self.append(space, [("padding", "values", missing, missing)] if missing else [])
+        self.append(space, [("padding", "padding", missing, missing)] if missing else [])
         lows = [np.pad(peer.low, (0, widest - peer.shape[0])) for peer in context.peers]
         highs = [np.pad(peer.high, (0, widest - peer.shape[0])) for peer in context.peers]
         return box(np.min(lows, axis=0), np.max(highs, axis=0), np.float32)

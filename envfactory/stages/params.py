@@ -201,7 +201,7 @@ def _convert_to(value: Any, hint: Any) -> Any:
         if isinstance(value, bool) or not (isinstance(value, str | int) or hasattr(value, "__fspath__")):
             raise ValueError
         return str(value)
-    if hint is types.NoneType:
+    if hint is types.NoneType or (origin is dict and not isinstance(value, Mapping)):
         raise ValueError
     return value
 
@@ -215,7 +215,7 @@ def describe_type(hint: Any) -> str:
             plural = {int: "whole numbers", float: "numbers", str: "names"}
             return f"a list of {plural.get((*typing.get_args(option), Any)[0], 'values')}"
         words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "null"}
-        return words.get(option, "a value")
+        return words.get(option, "a mapping" if origin is dict else "a value")
 
     return " or ".join(map(one, alternatives(hint)))
 

@@ -125,31 +125,31 @@ class PerEntry(Stage):
 
     def setup(self, space: Space, context: Context) -> Space:
         entries = dict(space.spaces) if isinstance(space, spaces.Dict) else {}
-        self._stages = {key: self.create() for key in find_keys(space, context.keys or (), "keys")}
-        for key, stage in self._stages.items():
+        self.by_key = {key: self.create() for key in find_keys(space, context.keys or (), "keys")}
+        for key, stage in self.by_key.items():
             peers = tuple(peer[key] for peer in context.peers if isinstance(peer, spaces.Dict) and key in peer.spaces)
             stage.path = self.path
             with located(key):
                 entries[key] = stage.setup(entries[key], dataclasses.replace(context, keys=None, peers=peers))
-        self.remembers = any(stage.remembers for stage in self._stages.values())
+        self.remembers = any(stage.remembers for stage in self.by_key.values())
         return dict_space(entries)
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
         return values | {
-            key: stage.apply(values[key], rows, state and state[key]) for key, stage in self._stages.items()
+            key: stage.apply(values[key], rows, state and state[key]) for key, stage in self.by_key.items()
         }
 
     def invert(self, values: Any) -> Any:
-        return values | {key: stage.invert(values[key]) for key, stage in self._stages.items()}
+        return values | {key: stage.invert(values[key]) for key, stage in self.by_key.items()}
 
     def new_state(self, rows: int) -> Any:
-        states = {key: stage.new_state(rows) for key, stage in self._stages.items()}
+        states = {key: stage.new_state(rows) for key, stage in self.by_key.items()}
         return states if any(state is not None for state in states.values()) else None
 
     def restart(self, state: Any, index: np.ndarray) -> None:
-        for key, stage in self._stages.items():
+        for key, stage in self.by_key.items():
             if state[key] is not None:
                 stage.restart(state[key], index)
 
     def parts(self) -> Sequence[Stage]:
-        return list(self._stages.values())
+        return list(self.by_key.values())

@@ -66,6 +66,12 @@ class Spec:
         written = {key: value for key, value in (common | scope).items() if value is not None} | self.params
         return {key: list(value) if isinstance(value, tuple) else value for key, value in written.items()}
 
+    def changed(self) -> dict[str, Any]:
+        """What `as_mapping` gives, without the parameters that have their default."""
+        declared = parameters(REGISTRY[STACKS[self.stack]][self.type]) if self.type else {}
+        defaults = {name for name, one in declared.items() if one.default == self.params[name]}
+        return {key: value for key, value in self.as_mapping().items() if key not in defaults}
+
     def create(self) -> Any:
         """A new stage or wrapper, not yet set up."""
         if self.stack == "wrappers":

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint docs benchmark
+
+demo: .venv/.base
+	$(BIN)/envfactory sweep cartpole_no_velocity
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4 -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.base
+	$(BIN)/python docs/generate.py
+
+benchmark: .venv/.dev
+	$(BIN)/python -m experiments.benchmark
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# Torch goes first and pinned, or Stable-Baselines3 would pull the newest build.
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@ .venv/.base

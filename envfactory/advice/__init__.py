@@ -1,0 +1,17 @@
+"""What is legal but doubtful: in a plan before any step, and in the values that real steps give."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from envfactory.config.settings import Doubt
+
+
+@dataclass(frozen=True)
+class Advice:
+    name: Doubt
+    reason: str
+    fix: tuple[str, ...] = ()  # overrides
+
+
+def unsilenced(advice: Iterable[Advice], silence: Sequence[Doubt]) -> list[Advice]:
+    return [one for one in dict.fromkeys(advice) if one.name not in silence]

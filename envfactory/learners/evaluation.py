@@ -1,0 +1,63 @@
+"""Scoring a policy: raw returns of whole episodes, on an evaluation env."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envfactory.envs.attachment import attachment_of, derived_seed
+from envfactory.factory import make_eval
+from envfactory.learners.arena import Policy, arena_of
+
+
+@dataclass(frozen=True)
+class Score:
+    returns: list[float]  # of each episode; with many agents, the mean over those that played
+    by_group: dict[str, float]
+    cut_off: int  # episodes that were stopped at `evaluation.max_steps`
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+
+class Evaluator:
+    def __init__(self, env: Any) -> None:
+        config = attachment_of(env).config
+        self._settings, self._seed = config.evaluation, derived_seed(config.seed, "evaluation")
+        narrower = [f"num_envs={min(config.num_envs, self._settings.episodes)}"] if config.num_envs else []
+        self._env = make_eval(env, *narrower)
+        self._arena = arena_of(self._env)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def score(self, policy: Policy) -> Score:
+        """Every score starts from the same seeds. Each env plays one episode a round, so short ones get no more weight."""
+        arena, episodes = self._arena, self._settings.episodes
+        rounds = [self._round(policy, start) for start in range(0, episodes, arena.num_envs)]
+        returns, played, cut_off = (np.concatenate(part, axis=-1)[..., :episodes] for part in zip(*rounds, strict=True))
+        names = np.array([group.name for group in arena.groups.values()])
+        by_group = {
+            str(name): float(returns[mine].mean())
+            for name in dict.fromkeys(names)
+            if (mine := played & (names == name)[:, None]).any()
+        }
+        return Score((returns.sum(axis=0) / played.sum(axis=0).clip(1)).tolist(), by_group, int(cut_off.sum()))
+
+    def _round(self, policy: Policy, first_episode: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns and presence by agent and env, and the envs that had not ended."""
+        arena = self._arena
+        places = {agent: place for place, agent in enumerate(arena.groups)}
+        returns, played = np.zeros((len(places), arena.num_envs)), np.zeros((len(places), arena.num_envs), bool)
+        going = first_episode + np.arange(arena.num_envs) < self._settings.episodes
+        arena.reset(None if self._seed is None else self._seed + first_episode)
+        for _ in range(self._settings.max_steps):
+            outcome = arena.step(policy)
+            for agent, reward in outcome.rewards.items():
+                returns[places[agent]] += np.where(going, reward, 0)
+                played[places[agent]] |= going & outcome.present[agent]
+            going &= ~outcome.over
+            if not going.any():
+                break
+        return returns, played, going

@@ -1,0 +1,1 @@
+"""One run: a learner on an env, its score, and the directory that keeps them."""

@@ -1,0 +1,84 @@
+"""The sweep directory: `sweep.json`, and a run directory for each job. docs/formats.md describes it."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from envfactory.errors import ConfigError
+from envfactory.files import new_directory, read_document, write_document
+
+FORMAT, VERSION = "envfactory.sweep", 1
+MANIFEST, TABLE, PAGE = "sweep.json", "results.csv", "report.html"
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int  # and the name of its directory
+    overrides: list[str]
+    swept: dict[str, str]  # the value of each swept key but `seed`, as it would be typed
+    seed: int | None
+    env: str
+    stacks: dict[str, list[str]]  # for people to read
+    config: str  # resolved, as YAML, so that a resumed sweep is deaf to later edits of its files
+
+
+@dataclass(frozen=True)
+class Sweep:
+    arguments: list[str]  # as they were typed
+    jobs: list[Job]
+    hydra: dict[str, Any]  # the files' section
+    hydra_overrides: list[str]
+
+
+def label(swept: dict[str, str]) -> str:
+    """A variant's name."""
+    return " ".join(f"{key}={value}" for key, value in swept.items()) or "the config"
+
+
+def claim(sweep: Sweep, wanted: Path, timed: bool) -> Path:
+    """A directory of its own for the sweep. One that already holds this very sweep will do, and resumes it."""
+    directory = new_directory(wanted) if timed else wanted
+    directory.mkdir(parents=True, exist_ok=True)
+    with holding(directory):
+        if (directory / MANIFEST).exists():
+            if [job.config for job in read_sweep(directory).jobs] != [job.config for job in sweep.jobs]:
+                raise ConfigError(f"{directory} holds another sweep. Choose another hydra.sweep.dir, or --resume it.")
+        elif taken := [path.name for path in directory.iterdir() if _is_ours(path.name)]:
+            raise ConfigError(f"hydra.sweep.dir is {directory}, whose {taken[0]} would be overwritten. Choose another.")
+        else:
+            write_document(directory / MANIFEST, FORMAT, VERSION, dataclasses.asdict(sweep))
+    return directory
+
+
+def _is_ours(name: str) -> bool:
+    return name.isdecimal() or name in (TABLE, PAGE)
+
+
+@contextmanager
+def holding(directory: Path) -> Iterator[None]:
+    """The system frees the lock if its holder is killed."""
+    try:
+        held = filelock.FileLock(directory / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise ConfigError(f"a sweep is running in {directory}. Wait for it, or choose another hydra.sweep.dir.") from None
+    with held:
+        yield
+
+
+def read_sweep(directory: Path) -> Sweep:
+    if not (directory / MANIFEST).is_file():
+        raise ConfigError(f"{directory} has no {MANIFEST}. Give the directory that `envfactory sweep` printed.")
+    stored = read_document(directory / MANIFEST, FORMAT, VERSION)
+    try:
+        return Sweep(**stored | {"jobs": [Job(**job) for job in stored["jobs"]]})
+    except (TypeError, KeyError) as error:
+        raise ConfigError(f"{directory / MANIFEST} is damaged ({error!r}). Copy it again.") from None
+
+
+def job_directory(directory: Path, job: Job) -> Path:
+    return directory / str(int(job.number))

@@ -1,0 +1,85 @@
+"""Handing a sweep's unfinished jobs to a Hydra launcher."""
+
+import copy
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, open_dict
+
+from envfactory.runs.directory import OK, UNFINISHED, read_result, write_result
+from envfactory.sweeps.directory import Job, Sweep, holding, job_directory
+from envfactory.sweeps.job import supervise
+
+_POLL_SECONDS = 0.25
+
+
+class _Loader:
+    """As much of Hydra's config loader as a launcher asks for. Our jobs are composed already."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: Sequence[str]) -> DictConfig:
+        number, text = sweep_overrides
+        job = copy.deepcopy(master_config)
+        with open_dict(job):
+            job.number, job.config = number, text.encode()  # bytes, in which OmegaConf sees no interpolation
+            job.hydra.sweep.subdir = number
+        return job
+
+
+def unfinished(sweep: Sweep, directory: Path) -> list[Job]:
+    """Jobs that failed are tried again."""
+    return [job for job in sweep.jobs if read_result(job_directory(directory, job)).get("status") != OK]
+
+
+def launch(sweep: Sweep, directory: Path, settings: DictConfig, on_result: Callable[[Job, dict[str, Any]], None]) -> None:
+    with holding(directory):
+        if not (jobs := unfinished(sweep, directory)):
+            return
+        for job in jobs:
+            write_result(job_directory(directory, job), {"status": UNFINISHED})
+        settings.hydra.sweep.dir, settings.hydra.mode = str(directory).replace("${", r"\${"), RunMode.MULTIRUN
+        # The same number of threads under every launcher, since it changes the order of sums.
+        environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+        callbacks = Callbacks(settings)
+        launcher = Plugins.instance().instantiate_launcher(
+            HydraContext(_Loader(), callbacks),  # type: ignore[arg-type]
+            functools.partial(_task, directory, environment),
+            settings,
+        )
+        over = threading.Event()
+        watcher = threading.Thread(target=_watch, args=(directory, jobs, over, on_result))
+        watcher.start()
+        try:
+            callbacks.on_multirun_start(config=settings, config_name=None)
+            returned = launcher.launch([[str(job.number), job.config] for job in jobs], initial_job_idx=0)
+            # On a cluster with no shared disk, this is how results get here.
+            for job, outcome in zip(jobs, returned, strict=True):
+                if read_result(job_directory(directory, job))["status"] == UNFINISHED:
+                    write_result(job_directory(directory, job), outcome.return_value)
+            callbacks.on_multirun_end(config=settings, config_name=None)
+        finally:
+            over.set()
+            watcher.join()
+
+
+def _task(directory: Path, environment: dict[str, str], job: DictConfig) -> dict[str, Any]:
+    return supervise(directory / job.number, job.config, environment)
+
+
+def _watch(directory: Path, jobs: list[Job], over: threading.Event, on_result: Callable[[Job, dict], None]) -> None:
+    """Launchers say nothing until all is done, so progress is read from the disk."""
+    waiting, last_look = list(jobs), False
+    while waiting and not last_look:
+        last_look = over.wait(_POLL_SECONDS * (1 + len(waiting) / 100))
+        results = [(job, read_result(job_directory(directory, job))) for job in waiting]
+        waiting = [job for job, result in results if result["status"] == UNFINISHED]
+        for job, result in results:
+            if result["status"] != UNFINISHED:
+                on_result(job, result)
