@@ -68,6 +68,16 @@ def build(config: Config, leader: Plan | None = None, watcher: Watcher | None = 
         raise
 
 
+def plan_of(config: Config) -> Plan:
+    """The plan that `build` would use, after the same checks, with no more than one env of each kind made."""
+    narrow = config.replace(num_envs=config.num_envs and 1, backend=config.backend.replace("async", "sync"))
+    env = build(narrow)
+    env.close()
+    plan = attachment_of(env).plan
+    plan.check_memory(config.num_envs or 1)
+    return plan
+
+
 def _plan(config: Config, blueprint: Blueprint, leader: Plan | None) -> Plan:
     plan = Plan(blueprint)
     plan.check_memory(config.num_envs or 1)

@@ -141,7 +141,3 @@ def _result(directory: Path) -> dict[str, Any]:
         return read_result(directory) or {"status": UNFINISHED}
     except ConfigError as error:  # one damaged file need not hide the rest
         return failure(str(error))
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from envfactory.files import write_atomically
+from envfactory.runs.wording import number
 from envfactory.sweeps import ranking
 from envfactory.sweeps.directory import PAGE, TABLE, label
 from envfactory.sweeps.plots import pictures
@@ -51,7 +52,7 @@ def _page(results: Results) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    templates.filters |= {"number": ranking.number, "label": label, "base64": lambda data: base64.b64encode(data).decode()}
+    templates.filters |= {"number": number, "label": label, "base64": lambda data: base64.b64encode(data).decode()}
     warnings = {one["reason"]: one for _, result in results.rows for one in result.get("warnings", ())}
     versions = next((result["versions"] for _, result in results.rows if "versions" in result), {})
     return templates.get_template("report.html.jinja").render(

@@ -1,0 +1,74 @@
+"""`envfactory report`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from envfactory.cli.output import Output, table
+from envfactory.runs.wording import number
+from envfactory.sweeps.directory import PAGE, TABLE, label
+from envfactory.sweeps.ranking import CONFIDENCE, Ranking, Variant
+from envfactory.sweeps.report import write_report
+
+
+def execute(options: argparse.Namespace) -> Output:
+    return report(Path(options.directory).expanduser().absolute())
+
+
+def report(directory: Path) -> Output:
+    results = write_report(directory)
+    parts: list[Any] = []
+    for ranking in results.rankings:
+        parts += [_table(ranking), Text(ranking.verdict + "\n", "bold")]
+    missing = [
+        {"job": job.number, "swept": job.swept, "seed": job.seed, "status": result["status"], "error": result.get("error")}
+        for job, result in results.without_result
+    ]
+    parts += [
+        Text(f"job {one['job']} ({label(one['swept'])} seed={one['seed']}): {one['error'] or one['status']}", "red")
+        for one in missing
+    ]
+    parts += [f"report: {directory / PAGE}", f"table:  {directory / TABLE}"]
+    data = {
+        "directory": str(directory),
+        "jobs": len(results.rows),
+        "variants": [_facts(ranking, variant) for ranking in results.rankings for variant in ranking.variants],
+        "verdicts": {ranking.env: ranking.verdict for ranking in results.rankings},
+        "without_result": missing,
+    }
+    return Output(data, parts)
+
+
+def _facts(ranking: Ranking, variant: Variant) -> dict[str, Any]:
+    return {
+        "env": ranking.env,
+        "swept": variant.jobs[0].swept,
+        "returns": variant.returns.tolist(),
+        "mean_return": float(variant.returns.mean()),
+        "interquartile_mean": variant.score,
+        "interval": variant.interval,
+        "standing": ranking.standing(variant),
+        "steps_per_second": variant.steps_per_second,
+    }
+
+
+def _table(ranking: Ranking) -> Any:
+    groups = list(ranking.variants[0].by_group) if len(ranking.variants[0].by_group) > 1 else []
+    figures = ["IQM", f"{CONFIDENCE:.0%} interval", "mean", *groups, "seeds", "steps/s"]
+    made = table(">#", "variant", *(f">{name}" for name in figures), "", title=f"Raw returns on {ranking.env}")
+    for rank, variant in enumerate(ranking.variants, 1):
+        made.add_row(
+            str(rank),
+            variant.name,
+            number(variant.score),
+            " to ".join(map(number, variant.interval or ())),
+            number(variant.returns.mean()),
+            *(number(variant.by_group[name]) if name in variant.by_group else "" for name in groups),
+            str(len(variant.finished)),
+            number(variant.steps_per_second),
+            ranking.standing(variant),
+            style="bold" if rank == 1 else None,
+        )
+    return made

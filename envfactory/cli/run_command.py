@@ -1,0 +1,45 @@
+"""`envfactory run`."""
+
+import argparse
+import contextlib
+import dataclasses
+
+from rich.text import Text
+
+from envfactory.cli.output import Output, progress_bar, say, warning
+from envfactory.config import Request
+from envfactory.config.hydra_settings import load_hydra, output_directory
+from envfactory.config.settings import check
+from envfactory.runs.directory import claim
+from envfactory.runs.run import Run
+from envfactory.runs.wording import number
+
+
+def execute(options: argparse.Namespace) -> Output:
+    request = Request.of(*options.arguments)
+    composed = request.compose()
+    config = check(composed.config)
+    # A file's declared sweep and its launcher are for `sweep`.
+    section = {key: value for key, value in composed.hydra.items() if key not in ("sweeper", "launcher")}
+    lines = [line for line in composed.hydra_overrides if line in request.overrides or "hydra/launcher" not in line]
+    wanted = output_directory(load_hydra(section, lines), "run", config.as_mapping(), request.overrides)
+    with contextlib.closing(Run(config)) as run:
+        directory = claim(*wanted)
+        say(*(warning(dataclasses.asdict(doubt)) for doubt in run.doubts))
+        with progress_bar("steps", config.steps) as (_, update):
+            result = run.execute(directory, update)
+    say(*map(warning, result["warnings"][len(run.doubts) :]))
+
+    learner = run.config.learner.get("type") or run.config.learner["_target_"]
+    groups, returns = result["returns_by_group"], result["returns"]
+    parts = [
+        f"{config.env}, learner {learner}: {result['steps']:,} steps, {result['steps_per_second']:,.0f} a second",
+        Text.assemble(
+            ("mean return " + number(result["mean_return"]), "bold"),
+            f" over {len(returns)} episodes, from {number(min(returns))} to {number(max(returns))} (raw rewards)",
+        ),
+        *(f"  {name}: {number(value)}" for name, value in groups.items() if list(groups) != ["agent"]),
+        *([f"{result['cut_off']} of them were cut off at evaluation.max_steps"] if result["cut_off"] else []),
+        f"saved in {directory}",
+    ]
+    return Output(result | {"directory": str(directory)}, parts)

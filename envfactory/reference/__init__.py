@@ -1,0 +1,1 @@
+"""What is derived from the declarations of stages, learners and settings."""
