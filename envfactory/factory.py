@@ -1,5 +1,6 @@
 """Config in, env out."""
 
+import contextlib
 from functools import partial
 from typing import Any
 
@@ -39,14 +40,8 @@ def make_eval(env: Any, *overrides: str) -> Any:
     It gives raw rewards and whole games, and has a seed of its own.
     """
     leader = attachment_of(env)
-    return build(read_config(evaluation_config(leader.config).as_mapping(), *overrides), leader=leader.plan)
-
-
-def evaluation_config(config: Config) -> Config:
-    # A simulator's own vector env can't press FIRE after a lost life without ending the episode.
-    needs_wrappers = any(spec.type == "episodic_life" for spec in config.stacks["wrappers"])
-    backend = "sync" if needs_wrappers and config.backend in _OWN_VECTOR_BACKENDS else config.backend
-    return config.replace(seed=derived_seed(config.seed, "evaluation"), restore=None, frozen=False, backend=backend)
+    config = leader.config.replace(seed=derived_seed(leader.config.seed, "evaluation"), restore=None, frozen=False)
+    return build(read_config(config.as_mapping(), *overrides), leader=leader.plan)
 
 
 def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
@@ -118,5 +113,5 @@ def _adapt_many(first: Any, maker: Maker, attachment: Attachment) -> Any:
         return MultiAgentVectorEnv(teams, attachment)
     if config.backend not in _OWN_VECTOR_BACKENDS:
         return SingleAgentVectorEnv(vectorize(config, first, maker.make), attachment)
-    first.close()
-    return SingleAgentVectorEnv(make_native(config, maker), attachment)
+    with contextlib.closing(first):
+        return SingleAgentVectorEnv(make_native(config, maker, first), attachment)

@@ -34,7 +34,7 @@ class Attachment:
             raise gym.error.ResetNeeded("Call reset() first.")
 
 
-def env_seeds(seed: int, count: int) -> list[int]:
+def env_seeds(seed: int | None, count: int) -> list[int]:
     """Unlike `seed + i`, these share nothing with those of a neighbouring seed."""
     return np.random.SeedSequence(seed).generate_state(count).tolist()
 

@@ -13,7 +13,7 @@ from envfactory.stages.wrappers.base import Site
 class Maker:
     def __init__(self, config: Config, evaluation: bool = False) -> None:
         self.simulator = simulators.find(config.env)
-        self._stacks, self._evaluation = config.stacks, evaluation
+        self._stacks, self.evaluation = config.stacks, evaluation
         self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"]]
         needed = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self.arguments = self.simulator.arguments(needed | config.env_kwargs)
@@ -36,7 +36,7 @@ class Maker:
         return self.simulator.make(self.arguments, registered_limit="time_limit" not in self._types)
 
     def _wrap(self, env: Any, index: int) -> Any:
-        site = Site(index, self._evaluation, self._types)
+        site = Site(index, self.evaluation, self._types)
         try:
             for spec, wrapper in self.wrappers:
                 kind = simulators.kind_of(env)

@@ -10,14 +10,24 @@ from envfactory.errors import ConfigError
 from envfactory.stages.params import param
 from envfactory.stages.wrappers.base import LIFE_LOST, Site, Wrapper
 
-_NOOP = 0
-_FIRE_PRESSES = (1, 2)  # FIRE, then the next action, which some games also wait for
+NOOP = 0
+FIRE_PRESSES = (1, 2)  # FIRE, then the next action, which some games also wait for
 
 
 def _action_names(env: Any) -> list[str]:
     if not hasattr(env.unwrapped, "get_action_meanings") or not isinstance(env.action_space, gym.spaces.Discrete):
         raise ConfigError("needs an Atari game with discrete actions. Remove the wrapper.")
     return env.unwrapped.get_action_meanings()
+
+
+def has_fire(env: Any) -> bool:
+    names = _action_names(env)
+    return len(names) >= 3 and names[1] == "FIRE"
+
+
+def lost_a_life(before: Any, after: Any) -> Any:
+    """Some games show 0 lives for a few frames before they end, which is the game's end and not a life's."""
+    return (after > 0) & (after < before)
 
 
 class NoopReset(Wrapper, family="wrapper", name="noop_reset"):
@@ -34,8 +44,7 @@ class FireReset(Wrapper, family="wrapper", name="fire_reset"):
     """Take actions 1 and 2 after each reset. In a game without FIRE it does nothing."""
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
-        names = _action_names(env)
-        if len(names) < 3 or names[1] != "FIRE":
+        if not has_fire(env):
             return env
         return _FireEveryLife(env) if site.evaluation and "episodic_life" in site.types else _Fire(env)
 
@@ -102,12 +111,12 @@ class _Noops(_Opening):
         self._most = most
 
     def opening(self) -> Iterable[int]:
-        return [_NOOP] * int(self.np_random.integers(1, self._most + 1))
+        return [NOOP] * int(self.np_random.integers(1, self._most + 1))
 
 
 class _Fire(_Opening):
     def opening(self) -> Iterable[int]:
-        return _FIRE_PRESSES
+        return FIRE_PRESSES
 
 
 class _FireEveryLife(_Fire):
@@ -117,7 +126,7 @@ class _FireEveryLife(_Fire):
         ale = self.unwrapped.ale  # type: ignore[attr-defined]
         lives = ale.lives()
         observation, total, terminated, truncated, info = self.env.step(action)
-        for press in (_NOOP, *_FIRE_PRESSES) if 0 < ale.lives() < lives else ():
+        for press in (NOOP, *FIRE_PRESSES) if lost_a_life(lives, ale.lives()) else ():
             if not (terminated or truncated):
                 observation, reward, terminated, truncated, info = self.env.step(press)
                 total = float(total) + float(reward)
@@ -129,10 +138,9 @@ class _Lives(_Opening):
         ale = self.unwrapped.ale  # type: ignore[attr-defined]
         lives = ale.lives()
         observation, reward, terminated, truncated, info = self.env.step(action)
-        # Some games show 0 lives for a few frames before they end.
-        if 0 < ale.lives() < lives and not (terminated or truncated):
+        if lost_a_life(lives, ale.lives()) and not (terminated or truncated):
             return observation, reward, True, False, {**info, LIFE_LOST: True}
         return observation, reward, terminated, truncated, info
 
     def start(self, resumed: bool, seed: int | None, options: dict | None) -> Any:
-        return self.play([_NOOP], True, options) if resumed else self.env.reset(seed=seed, options=options)
+        return self.play([NOOP], True, options) if resumed else self.env.reset(seed=seed, options=options)

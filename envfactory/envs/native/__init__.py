@@ -1,0 +1,24 @@
+"""`backend=native` and `backend=envpool`: simulators that step many envs by themselves."""
+
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from envfactory.config import Config
+from envfactory.envs.maker import Maker
+from envfactory.envs.native.ale import AlePool
+from envfactory.envs.native.entry_point import from_entry_point
+from envfactory.envs.native.envpool import atari_envpool, plain_envpool
+from envfactory.envs.native.pooled import PooledEnv
+from envfactory.envs.native.rules import atari_rules, is_atari
+
+
+def make_native(config: Config, maker: Maker, first: Any) -> VectorEnv:
+    """`first` is the same env as `sync` would make it, and so the measure of what the config means."""
+    if is_atari(first):
+        rules = atari_rules(config, maker, first)
+        pool = AlePool(config, rules) if config.backend == "native" else atari_envpool(config, rules)
+        return PooledEnv(pool, config, first, rules.fire, rules.lives)
+    if config.backend == "native":
+        return from_entry_point(config, maker)
+    return PooledEnv(plain_envpool(config, maker, first), config, first)

@@ -1,0 +1,113 @@
+"""EnvPool as a pool."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envfactory.config import Config
+from envfactory.envs.attachment import env_seeds
+from envfactory.envs.maker import Maker
+from envfactory.envs.native.base import refusal
+from envfactory.envs.native.pooled import Info
+from envfactory.envs.native.rules import AtariRules
+from envfactory.envs.simulators import blaming_config
+from envfactory.errors import ConfigError
+from envfactory.imports import require
+from envfactory.spaces.structure import describe, is_array
+from envfactory.stages.stack import step_limit
+from envfactory.stages.wrappers.base import limit_when_skipping
+
+_SCREEN = (210, 160)
+_ITS_OWN_INFO = ("env_id", "players", "elapsed_step", "reward", "terminated", "ram")
+# EnvPool's, which as `env_kwargs` would mean nothing or something else on the other backends.
+_ITS_OWN_SETTINGS = ("num_envs", "batch_size", "seed", "frame_stack", "xml_file")
+
+
+class EnvPool:
+    def __init__(self, config: Config, task: str, settings: dict[str, Any], channels_first: bool = False) -> None:
+        self._task, self._settings, self._channels_first = task, settings, channels_first
+        self._count = config.num_envs or 1
+        self._open(env_seeds(config.seed, self._count))
+
+    def _open(self, seeds: Sequence[int]) -> None:
+        with blaming_config(self._task, self._settings):
+            within_int32 = [seed % 2**31 for seed in seeds]
+            self.simulator = require("envpool").make(
+                self._task, "gymnasium", num_envs=self._count, seed=within_int32, **self._settings
+            )
+        self._unused_seeds: Sequence[int] | None = seeds
+
+    def reset(self, index: np.ndarray, seeds: Sequence[int] | None, out: np.ndarray) -> Info:
+        if seeds is not None and seeds != self._unused_seeds:  # it takes seeds only when it is made
+            if len(index) < self._count:
+                raise ConfigError("backend=envpool seeds all its envs at once. Leave out seed, or reset_mask.")
+            self.close()
+            self._open(seeds)
+        self._unused_seeds = None
+        return self._take(index, *self.simulator.reset(index.astype(np.int32)), out)
+
+    def step(self, index: np.ndarray, actions: np.ndarray, out: np.ndarray) -> tuple[Any, Any, Any, Info]:
+        observations, rewards, terminated, truncated, info = self.simulator.step(actions, index)
+        return rewards, terminated, truncated, self._take(index, observations, info, out)
+
+    def _take(self, index: np.ndarray, observations: np.ndarray, info: dict, out: np.ndarray) -> Info:
+        if self._channels_first:
+            for env, planes in zip(index, observations, strict=True):
+                for channel, plane in enumerate(planes):  # several times faster than copying a transpose
+                    out[env, :, :, channel] = plane
+        else:
+            out[index] = observations.reshape(len(index), *out.shape[1:])
+        return {key: values for key, values in info.items() if key not in _ITS_OWN_INFO}
+
+    def close(self) -> None:
+        self.simulator.close()
+
+
+def atari_envpool(config: Config, rules: AtariRules) -> EnvPool:
+    task = rules.game.title().replace("_", "") + "-v5"
+    if task not in require("envpool").list_all_envs() or rules.shape[:2] != _SCREEN:
+        raise refusal(config, f"env={config.env}", "EnvPool lacks this game, or its screen size.")
+    if not rules.pools:
+        why = "It always shows the maximum of two frames, as env_kwargs.frameskip=1 with wrappers.max_and_skip does."
+        raise refusal(config, "wrappers", why)
+    settings = {
+        "max_episode_steps": limit_when_skipping(rules.max_frames, rules.skip),
+        "repeat_action_probability": rules.sticky,
+        "full_action_space": rules.full_action_space,
+        "frame_skip": rules.skip,
+        "noop_max": max(rules.noops, 1),
+        # Whole frames and raw rewards: the rest is for our stages.
+        "img_height": _SCREEN[0],
+        "img_width": _SCREEN[1],
+        "gray_scale": len(rules.shape) == 2,
+        "stack_num": 1,
+        "reward_clip": False,
+        "episodic_life": False,
+        "use_fire_reset": False,
+    }
+    return EnvPool(config, task, settings, channels_first=len(rules.shape) == 3)
+
+
+def plain_envpool(config: Config, maker: Maker, first: Any) -> EnvPool:
+    envpool, task = require("envpool"), maker.simulator.id
+    if task not in envpool.list_all_envs():
+        raise refusal(config, f"env={config.env}", "EnvPool has no env with this id.")
+    if others := [spec.path for spec, _ in maker.wrappers if spec.type != "time_limit"]:
+        raise refusal(config, others[0])
+    takes = envpool.make_spec(task).config._fields
+    for name, value in maker.arguments.items():
+        if name not in takes or name in _ITS_OWN_SETTINGS:
+            raise refusal(config, f"env_kwargs.{name}={value}", "It has no such setting.")
+    with blaming_config(task, maker.arguments):
+        theirs = envpool.make_spec(task, **maker.arguments)
+    with warnings.catch_warnings(action="ignore"):  # about the precision of its bounds
+        pairs = (first.observation_space, theirs.gymnasium_observation_space), (first.action_space, theirs.gymnasium_action_space)
+    for ours, other in pairs:
+        if not (is_array(ours) and is_array(other) and ours.shape == other.shape):
+            raise refusal(config, f"env={config.env}", f"EnvPool's has {describe(other)} for {describe(ours)}.")
+    settings = dict(maker.arguments)
+    if limit := step_limit(config.stacks["wrappers"], settings.get("max_episode_steps")):
+        settings["max_episode_steps"] = limit
+    return EnvPool(config, task, settings)
