@@ -35,7 +35,9 @@ def doubts(plan: Plan, silence: Sequence[Doubt]) -> list[Advice]:
 
 
 def _pairs(specs: Sequence[Spec], first: str, *later: str) -> Iterator[tuple[Spec, Spec]]:
-    return ((one, other) for one, other in itertools.combinations(specs, 2) if one.type == first and other.type in later)
+    return (
+        (one, other) for one, other in itertools.combinations(specs, 2) if one.type == first and other.type in later
+    )
 
 
 def _move(spec: Spec, side: str, anchor: Spec) -> tuple[str, ...]:

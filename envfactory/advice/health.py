@@ -68,7 +68,9 @@ class _Watch:
         self.rewards: dict[int, _Tap] = {}
         steps = group.observations
         # A running mean makes even a constant wobble, so features are judged before the first.
-        self._features = next((place for place, step in enumerate(steps) if isinstance(step.stage, MeanStd)), len(steps))
+        self._features = next(
+            (place for place, step in enumerate(steps) if isinstance(step.stage, MeanStd)), len(steps)
+        )
         for place in (0, self._features):
             self._tap(self.observations, steps, place, group.raw_observation_space)
         for place in range(len(group.rewards) + 1) if group.rewards else ():
@@ -123,7 +125,11 @@ class _Watch:
             constant = np.asarray(tap.low[path] == tap.high[path])
             # Some pixels and categories are always still. That is news only when a whole part is.
             varying = np.isin(labels, labels[~constant])
-            dead = constant & (layout.where(labels, ("values",)) | ~varying) & ~layout.where(labels, ("agent id", "padding"))
+            dead = (
+                constant
+                & (layout.where(labels, ("values",)) | ~varying)
+                & ~layout.where(labels, ("agent id", "padding"))
+            )
             if dead.any():
                 yield Advice(
                     "constant_features",

@@ -1,6 +1,7 @@
 """Where each number of an observation came from, followed through the stages."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Path, Space, dotted, is_array
 from envfactory.stages.history import FrameStack
 from envfactory.stages.selection import PerEntry
-from envfactory.stages.structure import Select, Take
+from envfactory.stages.structure import Select, Take, Zero
 
 Labels = dict[Path, np.ndarray]  # for each array leaf, the place in `Layout.origins` of each of its elements
 
@@ -53,11 +54,14 @@ class Layout:
                 moved[top] = self._flattened(inside, part.layout)
             elif isinstance(part, Take):
                 moved[top] = inside[()][part.columns]
+            elif isinstance(part, Zero):
+                moved[top] = inside[()].copy()
+                moved[top][part.columns] = self._new("hidden", "padding", ())
             elif isinstance(part, Select) and isinstance(part.keep, str):
                 moved |= {top + path[1:]: labels for path, labels in inside.items() if str(path[0]) == part.keep}
         return self._carry(moved, step.after, stage)
 
-    def _flattened(self, before: Labels, layout: list[Columns]) -> np.ndarray:
+    def _flattened(self, before: Labels, layout: Sequence[Columns]) -> np.ndarray:
         by_name = {dotted(path) or "observation": labels for path, labels in before.items()}
         runs = []
         for part in layout:

@@ -33,10 +33,14 @@ class _Loader:
             written = Request.of(*overrides[1:]).compose(interpolate=False).config
         except ConfigError:
             written = {}
-        keys = {family: {one.name: [p.name for p in one.parameters] for one in each} for family, each in catalogue().items()}
+        keys = {
+            family: {one.name: [p.name for p in one.parameters] for one in each} for family, each in catalogue().items()
+        }
         tree: dict[str, Any] = dict.fromkeys(parameters(Settings), "")
         for stack, family in STACKS.items():
-            types = {name: entry.get("type", name) for name, entry in written.get(stack, {}).items() if type(entry) is dict}
+            types = {
+                name: entry.get("type", name) for name, entry in written.get(stack, {}).items() if type(entry) is dict
+            }
             tree[stack] = {ORDER: ""} | {
                 name: dict.fromkeys([*keys[family].get(types.get(name, name), ()), *common_keys(stack)], "")
                 for name in [*keys[family], *types]

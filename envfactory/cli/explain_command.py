@@ -156,7 +156,9 @@ def _draw_group(group: Facts) -> Iterator[Any]:
     for flow, source, given, steps, target in flows if group["action_space"] else flows[:1]:
         made.add_row(Text(flow, "bold"), Text(f"from the {source}", "italic"), "", given)
         for step in steps:
-            space = Text("(nothing to do here)", "dim") if step["idle"] else step["space"].replace("float64[]", "a number")
+            space = (
+                Text("(nothing to do here)", "dim") if step["idle"] else step["space"].replace("float64[]", "a number")
+            )
             made.add_row("", Text(f"↓ {step['path']}", "cyan"), _parameters(step), space)
         made.add_row("", Text(f"to the {target}{'' if steps else ', as it is'}", "italic"), "", "", end_section=True)
     yield made

@@ -17,7 +17,9 @@ from envfactory.stages.params import spell
 def execute(arguments: argparse.Namespace) -> Output:
     if arguments.schema:
         return Output(schema(), json.dumps(schema(), indent=1) + "\n")
-    groups = {group: {name: summary(path) for name, path in options(group).items()} for group in ("experiment", *GROUPS)}
+    groups = {
+        group: {name: summary(path) for name, path in options(group).items()} for group in ("experiment", *GROUPS)
+    }
     experiments = table("name", "", title="Experiments: envfactory run NAME")
     for name, text in groups["experiment"].items():
         experiments.add_row(Text(name, "cyan"), text)

@@ -55,7 +55,10 @@ def warning(advice: Mapping[str, Any], about: str = "") -> Text:
     fix = f"To fix it: {shlex.join(advice['fix'])}\n  " if advice["fix"] else ""
     silence = shlex.quote(f"silence=[{advice['name']}]")
     return Text.assemble(
-        ("warning", "bold yellow"), f"{about}: {advice['reason']}\n  ", (fix, "green"), (f"To keep it: {silence}", "dim")
+        ("warning", "bold yellow"),
+        f"{about}: {advice['reason']}\n  ",
+        (fix, "green"),
+        (f"To keep it: {silence}", "dim"),
     )
 
 

@@ -23,7 +23,13 @@ def report(directory: Path) -> Output:
     for ranking in results.rankings:
         parts += [_table(ranking), Text(ranking.verdict + "\n", "bold")]
     missing = [
-        {"job": job.number, "swept": job.swept, "seed": job.seed, "status": result["status"], "error": result.get("error")}
+        {
+            "job": job.number,
+            "swept": job.swept,
+            "seed": job.seed,
+            "status": result["status"],
+            "error": result.get("error"),
+        }
         for job, result in results.without_result
     ]
     parts += [

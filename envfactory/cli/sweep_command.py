@@ -59,7 +59,9 @@ def _start(options: argparse.Namespace) -> tuple[Sweep, Path, DictConfig]:
 def _reopen(options: argparse.Namespace) -> tuple[Sweep, Path, DictConfig]:
     directory, typed = Path(options.resume).expanduser().absolute(), options.arguments
     if others := [word for word in typed if not word.lstrip("+~").startswith(("hydra/launcher", "hydra.launcher."))]:
-        raise ConfigError(f"--resume finishes a sweep as it was, so it can't take {others[0]}. Only the launcher can change.")
+        raise ConfigError(
+            f"--resume finishes a sweep as it was, so it can't take {others[0]}. Only the launcher can change."
+        )
     sweep = read_sweep(directory)
     section, lines = sweep.hydra, sweep.hydra_overrides
     if any(word.startswith("hydra/launcher") for word in typed):  # the old launcher's settings go with it

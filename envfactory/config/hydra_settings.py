@@ -59,12 +59,18 @@ def _written(settings: DictConfig, key: str) -> Any:
     return (OmegaConf.to_container(settings.hydra[section]) or {}).get(name)  # type: ignore[union-attr]
 
 
-def output_directory(settings: DictConfig, mode: str, config: Mapping[str, Any], typed: Sequence[str]) -> tuple[Path, bool]:
+def output_directory(
+    settings: DictConfig, mode: str, config: Mapping[str, Any], typed: Sequence[str]
+) -> tuple[Path, bool]:
     """`hydra.<mode>.dir`, which may refer to the config, and whether it is named after the time."""
     with _blaming_hydra():
-        whole = OmegaConf.create({**without_blanks(dict(config)), "hydra": settings.hydra}, flags={"allow_objects": True})
+        whole = OmegaConf.create(
+            {**without_blanks(dict(config)), "hydra": settings.hydra}, flags={"allow_objects": True}
+        )
         whole.hydra.job.override_dirname = ",".join(sorted(line for line in typed if not line.startswith("hydra")))
-        return Path(str(whole.hydra[mode].dir)).expanduser().absolute(), "${now:" in str(_written(settings, f"{mode}.dir"))
+        return Path(str(whole.hydra[mode].dir)).expanduser().absolute(), "${now:" in str(
+            _written(settings, f"{mode}.dir")
+        )
 
 
 @contextmanager

@@ -36,8 +36,8 @@ class Sb3Env(VecEnv):
         self._envs, self._same_step = config.num_envs or 1, config.autoreset == "same_step"
         if self._vector and not (self._same_step or env.resets_partly):
             raise ConfigError(
-                f"Stable-Baselines3 resets each env by itself, which {config.env} can't do on backend={config.backend}. "
-                "Set backend=sync."
+                f"Stable-Baselines3 resets each env by itself, which {config.env} can't do on "
+                f"backend={config.backend}. Set backend=sync."
             )
         self._observations = nest_of(groups[0].observation_space)
         self._actions = nest_of(groups[0].action_space, "action")

@@ -10,7 +10,7 @@ from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import locate
 from envfactory.stages.params import Declared, parameters, read_parameters
 
-LEARNERS: dict[str, type["Learner"]] = {}
+LEARNERS: dict[str, Any] = {}
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ def read_learner(written: Mapping[str, Any]) -> tuple[Learner, dict[str, Any]]:
     if target := written.get("_target_"):
         with located("learner._target_"):
             cls = locate(str(target))
-        if not (isinstance(cls, type) and issubclass(cls, Learner)):
+        if Learner not in getattr(cls, "__mro__", ()):
             raise ConfigError(f"learner._target_ is {target}, which is not a subclass of envfactory.Learner.")
         identity = {"_target_": target}
     else:

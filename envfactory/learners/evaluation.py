@@ -33,7 +33,7 @@ class Evaluator:
         self._env.close()
 
     def score(self, policy: Policy) -> Score:
-        """Every score starts from the same seeds. Each env plays one episode a round, so short ones get no more weight."""
+        """Each score starts from the same seeds. An env plays one episode a round, so short ones weigh no more."""
         arena, episodes = self._arena, self._settings.episodes
         rounds = [self._round(policy, start) for start in range(0, episodes, arena.num_envs)]
         returns, played, cut_off = (np.concatenate(part, axis=-1)[..., :episodes] for part in zip(*rounds, strict=True))

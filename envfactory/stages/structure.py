@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Flattener
-from envfactory.spaces.structure import Space, describe, dict_space, is_array, rearranged
+from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
 from envfactory.stages.base import Context, Rows, Stage
 from envfactory.stages.params import param, spell
 from envfactory.stages.selection import find_keys
@@ -66,21 +66,41 @@ class Select(Stage, family="observation", name="select"):
         return values[self._keys[0]] if isinstance(self.keep, str) else {key: values[key] for key in self._keys}
 
 
-class Take(Stage, family="observation", name="take"):
-    """Keep some elements of a vector, in the order given."""
-
+class _OnElements(Stage):
     indices: tuple[int, ...] = param("positions; negative ones count from the end")
 
     fresh = True
 
-    def setup(self, space: Space, context: Context) -> Space:
+    def find_columns(self, space: Space) -> None:
         if not is_array(space) or len(space.shape) != 1:
             raise ConfigError(f"needs a vector, but the space here is {describe(space)}. Put flatten before it.")
         size = space.shape[0]
         if not self.indices or not all(-size <= index < size for index in self.indices):
             raise ConfigError(f"indices is {spell(self.indices)}; give one or more from 0 to {size - 1}.")
         self.columns = np.array(self.indices) % size
+
+
+class Take(_OnElements, family="observation", name="take"):
+    """Keep some elements of a vector, in the order given."""
+
+    def setup(self, space: Space, context: Context) -> Space:
+        self.find_columns(space)
         return rearranged(space, lambda bound: bound[self.columns])
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
         return values.take(self.columns, 1)
+
+
+class Zero(_OnElements, family="observation", name="zero"):
+    """Hide some elements of a vector by setting them to 0, so that it keeps its shape."""
+
+    def setup(self, space: Space, context: Context) -> Space:
+        self.find_columns(space)
+        low, high = (bound.copy() for bound in bounds(space))
+        low[self.columns], high[self.columns] = low[self.columns].clip(max=0), high[self.columns].clip(min=0)
+        return with_bounds(space, low, high)
+
+    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
+        out = values.copy()
+        out[:, self.columns] = 0
+        return out

@@ -65,7 +65,9 @@ def holding(directory: Path) -> Iterator[None]:
     try:
         held = filelock.FileLock(directory / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise ConfigError(f"a sweep is running in {directory}. Wait for it, or choose another hydra.sweep.dir.") from None
+        raise ConfigError(
+            f"a sweep is running in {directory}. Wait for it, or choose another hydra.sweep.dir."
+        ) from None
     with held:
         yield
 
@@ -75,7 +77,7 @@ def read_sweep(directory: Path) -> Sweep:
         raise ConfigError(f"{directory} has no {MANIFEST}. Give the directory that `envfactory sweep` printed.")
     stored = read_document(directory / MANIFEST, FORMAT, VERSION)
     try:
-        return Sweep(**stored | {"jobs": [Job(**job) for job in stored["jobs"]]})
+        return Sweep(jobs=[Job(**job) for job in stored.pop("jobs")], **stored)
     except (TypeError, KeyError) as error:
         raise ConfigError(f"{directory / MANIFEST} is damaged ({error!r}). Copy it again.") from None
 

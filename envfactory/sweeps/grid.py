@@ -32,7 +32,9 @@ class _Options:
 
     def get_group_options(self, group_name: str, **_: Any) -> list[str]:
         if group_name not in (groups := ("experiment", *GROUPS)):
-            raise ConfigError(f"glob chooses among a group's options, and {group_name} is none. {suggest(group_name, groups)}")
+            raise ConfigError(
+                f"glob chooses among a group's options, and {group_name} is none. {suggest(group_name, groups)}"
+            )
         return list(self._library.options(group_name))
 
 
@@ -40,7 +42,11 @@ def expand(request: Request) -> Grid:
     """The file's `hydra.sweeper.params` come first, and an override of the same key replaces one."""
     options = _Options(request)
     typed = [overrides.parse(line, options) for line in request.overrides]
-    for_files = [one for one in typed if overrides.is_hydra(one) or (one.key_or_group == "experiment" and not one.is_sweep_override())]
+    for_files = [
+        one
+        for one in typed
+        if overrides.is_hydra(one) or (one.key_or_group == "experiment" and not one.is_sweep_override())
+    ]
     if ours := [one.input_line for one in for_files if one.key_or_group.startswith("hydra.sweeper.params")]:
         raise ConfigError(f"{ours[0]} is for files. On the command line, write key=a,b by itself.")
     base = Request(request.source, tuple(str(one.input_line) for one in for_files)).compose(interpolate=False)
@@ -53,7 +59,9 @@ def expand(request: Request) -> Grid:
     everything = [*(one for one in declared if one.key_or_group not in keys), *typed]
     sizes = {one.key_or_group: _size(one) for one in everything if one.is_sweep_override()}
     if math.prod(sizes.values()) > limits.SWEEP_JOBS:
-        raise ConfigError(f"the sweep of {', '.join(sizes)} has more than the limit of {limits.SWEEP_JOBS:,} jobs. Split it.")
+        raise ConfigError(
+            f"the sweep of {', '.join(sizes)} has more than the limit of {limits.SWEEP_JOBS:,} jobs. Split it."
+        )
     [points] = BasicSweeper.split_arguments(everything, None)
     hydra = {key: value for key, value in base.hydra.items() if key != "sweeper"}
     return Grid(request.source, list(sizes), points, hydra, base.hydra_overrides)

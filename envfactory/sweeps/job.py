@@ -32,7 +32,12 @@ def supervise(directory: Path, config: bytes, environment: dict[str, str]) -> di
             (directory / LOG).open("wb") as log,
             # Leaving this block, even by Ctrl-C, closes the job's input, which ends it.
             subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | environment, start_new_session=True
+                command,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=os.environ | environment,
+                start_new_session=True,
             ) as process,
         ):
             code = process.wait()

@@ -38,7 +38,9 @@ def unfinished(sweep: Sweep, directory: Path) -> list[Job]:
     return [job for job in sweep.jobs if read_result(job_directory(directory, job)).get("status") != OK]
 
 
-def launch(sweep: Sweep, directory: Path, settings: DictConfig, on_result: Callable[[Job, dict[str, Any]], None]) -> None:
+def launch(
+    sweep: Sweep, directory: Path, settings: DictConfig, on_result: Callable[[Job, dict[str, Any]], None]
+) -> None:
     with holding(directory):
         if not (jobs := unfinished(sweep, directory)):
             return
@@ -46,7 +48,10 @@ def launch(sweep: Sweep, directory: Path, settings: DictConfig, on_result: Calla
             write_result(job_directory(directory, job), {"status": UNFINISHED})
         settings.hydra.sweep.dir, settings.hydra.mode = str(directory).replace("${", r"\${"), RunMode.MULTIRUN
         # The same number of threads under every launcher, since it changes the order of sums.
-        environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+        environment = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+        }
         callbacks = Callbacks(settings)
         launcher = Plugins.instance().instantiate_launcher(
             HydraContext(_Loader(), callbacks),  # type: ignore[arg-type]

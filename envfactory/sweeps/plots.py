@@ -38,7 +38,9 @@ def pictures(ranking: Ranking) -> dict[str, bytes]:
         curves = _curves_together(shown) if len(shown) <= len(_COLOURS) else _curves_apart(shown)
         return {
             f"Learning curves{which}: interquartile mean over seeds, and its interval": _svg(curves),
-            f"Final return{which}: interquartile mean, its interval, and a tick for each seed": _svg(_finals(ranking, shown)),
+            f"Final return{which}: interquartile mean, its interval, and a tick for each seed": _svg(
+                _finals(ranking, shown)
+            ),
         }
 
 
@@ -52,7 +54,9 @@ def _names(variants: list[Variant], separator: str) -> list[str]:
     keys = list(variants[0].jobs[0].swept)
     short = [".".join(key.split(".")[-2:]) for key in keys]
     short = short if len(set(short)) == len(keys) else keys
-    parts = [[f"{key}={value}" for key, value in zip(short, one.jobs[0].swept.values(), strict=True)] for one in variants]
+    parts = [
+        [f"{key}={value}" for key, value in zip(short, one.jobs[0].swept.values(), strict=True)] for one in variants
+    ]
     return [separator.join(map(_cut, part)) or one.name for part, one in zip(parts, variants, strict=True)]
 
 

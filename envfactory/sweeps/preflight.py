@@ -48,7 +48,11 @@ def check_sweep(request: Request) -> Checked:
             continue
         text = as_yaml(config.as_mapping())
         if twin := jobs.get(text):
-            same = f"seed={config.seed} is given twice" if twin.swept == swept else f"{name} comes out the same as {label(twin.swept)}"
+            same = (
+                f"seed={config.seed} is given twice"
+                if twin.swept == swept
+                else f"{name} comes out the same as {label(twin.swept)}"
+            )
             notes.append(f"{same}, so only the first is run.")
         else:
             jobs[text] = Job(len(jobs), point, swept, config.seed, str(config.env), _stacks(config), text)
@@ -63,7 +67,9 @@ def check_sweep(request: Request) -> Checked:
 
 def _stacks(config: Config) -> dict[str, list[str]]:
     return {
-        stack: [" ".join([spec.name, *(f"{key}={spell(value)}" for key, value in spec.changed().items())]) for spec in specs]
+        stack: [
+            " ".join([spec.name, *(f"{key}={spell(value)}" for key, value in spec.changed().items())]) for spec in specs
+        ]
         for stack, specs in config.stacks.items()
         if specs
     }
@@ -75,7 +81,11 @@ def _check_baselines(grid: Grid) -> list[str]:
     for stack in (key for key in grid.swept if key in STACKS):
         lines = dict.fromkeys(line for point in grid.points for line in point)
         parsed = [overrides.parse(line) for line in lines if line.lstrip("+").startswith(stack)]
-        options = {str(one.input_line): _stage_names(grid, stack, str(one.input_line)) for one in parsed if one.key_or_group == stack}
+        options = {
+            str(one.input_line): _stage_names(grid, stack, str(one.input_line))
+            for one in parsed
+            if one.key_or_group == stack
+        }
         if any(one.key_or_group == f"{stack}.order" for one in parsed):
             continue
         for edit in parsed:
@@ -88,7 +98,11 @@ def _check_baselines(grid: Grid) -> list[str]:
                     f"no job was run. {edit.input_line} would add {name} to {lacking[0]}, which is meant to lack it. "
                     f"Choose the option that has it, and sweep {stack}.{name}.enabled=true,false or {stack}.order."
                 )
-            notes += [f"{edit.input_line} adds {name} to every variant, {option} too." for option in lacking if not options[option]]
+            notes += [
+                f"{edit.input_line} adds {name} to every variant, {option} too."
+                for option in lacking
+                if not options[option]
+            ]
     return notes
 
 

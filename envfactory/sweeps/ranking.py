@@ -105,7 +105,11 @@ class Ranking:
         named = ", or from ".join(close) if len(close) <= _MOST_NAMED else f"{len(close)} others"
         why = f"An interval needs {FEWEST_SEEDS} seeds." if fewest < FEWEST_SEEDS else "Their intervals overlap."
         behind = len(others) - len(close)
-        rest = f" {behind} of the {len(self.variants)} variants {'is' if behind == 1 else 'are'} clearly behind." if behind else ""
+        rest = (
+            f" {behind} of the {len(self.variants)} variants {'is' if behind == 1 else 'are'} clearly behind."
+            if behind
+            else ""
+        )
         return f"The seeds can't tell {best.name} apart from {named}. {why}{rest}"
 
 

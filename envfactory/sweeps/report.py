@@ -33,12 +33,16 @@ def _table(results: Results) -> str:
         groups = result.get("returns_by_group", {})
         row = {"job": job.number, **job.swept, "seed": job.seed, "status": result["status"]}
         row |= {key: result.get(key) for key in ("mean_return", "episodes", "steps_per_second")}
-        row |= {"steps_taken": result.get("steps"), "overrides": shlex.join(job.overrides), "error": result.get("error")}
+        row |= {
+            "steps_taken": result.get("steps"),
+            "overrides": shlex.join(job.overrides),
+            "error": result.get("error"),
+        }
         rows.append(row | {f"return_{name}": value for name, value in groups.items() if len(groups) > 1})
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    csv.writer(text := io.StringIO()).writerows(
-        map(_cell, line) for line in [columns, *([row.get(column) for column in columns] for row in rows)]
-    )
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
 
 
@@ -50,11 +54,14 @@ def _cell(value: Any) -> Any:
 
 def _page(results: Results) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
     templates.filters |= {"number": number, "label": label, "base64": lambda data: base64.b64encode(data).decode()}
     warnings = {one["reason"]: one for _, result in results.rows for one in result.get("warnings", ())}
-    versions = next((result["versions"] for _, result in results.rows if "versions" in result), {})
+    versions: dict[str, str] = next((result["versions"] for _, result in results.rows if "versions" in result), {})
     return templates.get_template("report.html.jinja").render(
         results=results,
         command=shlex.join(["envfactory", "sweep", *results.sweep.arguments]),

@@ -8,7 +8,9 @@ from envfactory.errors import ConfigError
 
 def refusal(config: Config, what: str, why: str = "") -> ConfigError:
     why = why or f"It has no single envs to wrap, and no setting for {config.env} that does the same."
-    return ConfigError(f"{what}: backend={config.backend} can't give this. {why} Change it, or use backend=sync or async.")
+    return ConfigError(
+        f"{what}: backend={config.backend} can't give this. {why} Change it, or use backend=sync or async."
+    )
 
 
 class OneSimulator:

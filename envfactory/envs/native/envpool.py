@@ -46,7 +46,8 @@ class EnvPool:
             self.close()
             self._open(seeds)
         self._unused_seeds = None
-        return self._take(index, *self.simulator.reset(index.astype(np.int32)), out)
+        observations, info = self.simulator.reset(index.astype(np.int32))
+        return self._take(index, observations, info, out)
 
     def step(self, index: np.ndarray, actions: np.ndarray, out: np.ndarray) -> tuple[Any, Any, Any, Info]:
         observations, rewards, terminated, truncated, info = self.simulator.step(actions, index)
@@ -103,7 +104,10 @@ def plain_envpool(config: Config, maker: Maker, first: Any) -> EnvPool:
     with blaming_config(task, maker.arguments):
         theirs = envpool.make_spec(task, **maker.arguments)
     with warnings.catch_warnings(action="ignore"):  # about the precision of its bounds
-        pairs = (first.observation_space, theirs.gymnasium_observation_space), (first.action_space, theirs.gymnasium_action_space)
+        pairs = (
+            (first.observation_space, theirs.gymnasium_observation_space),
+            (first.action_space, theirs.gymnasium_action_space),
+        )
     for ours, other in pairs:
         if not (is_array(ours) and is_array(other) and ours.shape == other.shape):
             raise refusal(config, f"env={config.env}", f"EnvPool's has {describe(other)} for {describe(ours)}.")

@@ -60,7 +60,7 @@ class PooledEnv(OneSimulator, VectorEnv):
         self._start(index, seeds)
         return self._observations, self._infos()
 
-    def step(self, actions: np.ndarray) -> Any:  # type: ignore[override]
+    def step(self, actions: np.ndarray) -> Any:
         space = self.single_action_space
         if isinstance(space, spaces.Discrete) and not 0 <= actions.min() <= actions.max() < space.n:
             raise DataError(f"the actions {actions} are not all in {describe(space)}")  # EnvPool would crash
@@ -75,7 +75,11 @@ class PooledEnv(OneSimulator, VectorEnv):
                 self._life_lost |= lost
             else:
                 self._press(lost.nonzero()[0], (NOOP, *FIRE_PRESSES))
-        rewards, terminated, truncated = self._rewards.copy(), self._terminated | self._life_lost, self._truncated.copy()
+        rewards, terminated, truncated = (
+            self._rewards.copy(),
+            self._terminated | self._life_lost,
+            self._truncated.copy(),
+        )
         terminated[waiting] = truncated[waiting] = False
         self._start(waiting, None)
 
@@ -107,7 +111,9 @@ class PooledEnv(OneSimulator, VectorEnv):
 
     def _advance(self, index: np.ndarray, actions: np.ndarray) -> None:
         if len(index):
-            rewards, self._terminated[index], self._truncated[index], info = self._pool.step(index, actions, self._observations)
+            rewards, self._terminated[index], self._truncated[index], info = self._pool.step(
+                index, actions, self._observations
+            )
             self._rewards[index] += rewards
             self._note(index, info)
 
@@ -117,7 +123,7 @@ class PooledEnv(OneSimulator, VectorEnv):
                 self._info[key] = np.zeros((self.num_envs, *values.shape[1:]), values.dtype)
             self._info[key][index] = values
 
-    def _infos(self) -> Info:
+    def _infos(self) -> dict[str, Any]:
         info = {key: values.copy() for key, values in self._info.items()}
         info |= {f"_{key}": np.ones(self.num_envs, bool) for key in self._info}
         if self._life_lost.any():

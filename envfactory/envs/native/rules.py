@@ -60,7 +60,9 @@ def atari_rules(config: Config, maker: Maker, first: Any) -> AtariRules:
             raise refusal(config, f"env_kwargs.{name}={value}", "It has no such setting.")
     ale, skip = first.unwrapped.ale, first.unwrapped._frameskip
     if skip > 1 and (per_step := by_type.keys() & {"sticky_actions", "noop_reset"}):
-        raise refusal(config, f"wrappers.{min(per_step)}", "It does that by the frame, so it needs env_kwargs.frameskip=1.")
+        raise refusal(
+            config, f"wrappers.{min(per_step)}", "It does that by the frame, so it needs env_kwargs.frameskip=1."
+        )
     max_frames = ale.getInt("max_num_frames_per_episode")
     for wrapper_spec, wrapper in maker.wrappers:
         skip *= wrapper.skip if isinstance(wrapper, Skipping) else 1

@@ -1,0 +1,100 @@
+"""An experiment being built from another tool's config."""
+
+import contextlib
+import difflib
+import re
+import textwrap
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from envfactory.config.yaml_file import as_yaml, escaped
+from envfactory.envs import simulators
+from envfactory.errors import ConfigError
+from envfactory.spaces.structure import Space
+from envfactory.stages.params import Parameter, is_null, spell
+from envfactory.stages.spec import STACKS
+from envfactory.stages.stack import fold_case, read_stacks
+
+Piece = tuple[str, str, dict[str, Any]]  # a stack, a stage's type or name, and its parameters
+
+
+class Imported:
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.settings: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self._stacks: dict[str, dict[str, Any]] = {stack: {} for stack in STACKS}
+
+    def add(self, stack: str, kind: str, params: dict[str, Any]) -> None:
+        stages = self._stacks[stack]
+        name = kind if kind not in stages else f"{kind}_{len(stages) + 1}"
+        stages[name] = params if name == kind or "_target_" in params else {"type": kind} | params
+
+    @property
+    def config(self) -> dict[str, Any]:
+        hydra = {"hydra": self.settings["hydra"]} if "hydra" in self.settings else {}
+        settings = {key: value for key, value in self.settings.items() if value != {} and key not in hydra}
+        return escaped(settings | {stack: stages for stack, stages in self._stacks.items() if stages} | hydra)
+
+    def checked(self) -> "Imported":
+        read_stacks(self._stacks, import_targets=False)
+        try:
+            self.as_yaml()
+        except Exception as error:
+            raise ConfigError(f"it holds a value that an experiment file can't ({error}). Write it plainly.") from None
+        return self
+
+    def as_yaml(self) -> str:
+        # A line break in a name would end the comment.
+        texts = ["".join(one if one.isprintable() else " " for one in text) for text in [self.origin, *self.notes]]
+        comments = [f"# {line}\n" for text in texts for line in textwrap.wrap(text, 116, subsequent_indent="  ")]
+        return "".join(comments) + as_yaml(self.config)
+
+    def look_at(self, env_id: str) -> tuple[Space, int | None]:
+        """The env's observation space and step limit, if it can be made here. Imports nothing that a file names."""
+        name = env_id.removeprefix("ale_py:")
+        try:
+            if ":" in name:
+                raise ConfigError("its module is not imported to find out")
+            with warnings.catch_warnings(action="ignore"):
+                env = simulators.find(name).make({}, registered_limit=True)
+        except ConfigError as error:
+            self.notes.append(f"{env_id} was not looked at, and is taken to show no images: {error}")
+            return None, None
+        with contextlib.closing(env):
+            return (env.observation_space if simulators.kind_of(env) == "single" else None), simulators.own_step_limit(
+                env
+            )
+
+
+def is_atari(env_id: str) -> bool:
+    if re.search(r"(^|:)ALE/|NoFrameskip-v\d$", env_id, re.IGNORECASE):
+        return True
+    with contextlib.suppress(ImportError):
+        import ale_py  # noqa: F401 (registers ids such as Pong-v4)
+        import gymnasium
+
+        return env_id in gymnasium.registry and "AtariEnv" in str(gymnasium.registry[env_id].entry_point)
+    return False
+
+
+class Section:
+    """A mapping of another tool's keys, which remembers the ones that were read."""
+
+    def __init__(self, written: Any, known: Collection[str], path: str = "") -> None:
+        self._prefix = f"{path}." if path else ""
+        if not (is_null(written) or isinstance(written, Mapping)):
+            raise ConfigError(f"{path} is {spell(written):.60}, but must be a mapping.")
+        self.left = fold_case({} if is_null(written) else written, known, self._prefix)
+        for key in self.left:
+            if key not in known and (near := difflib.get_close_matches(str(key).lower(), known, 1, cutoff=0.88)):
+                raise ConfigError(f"{self._prefix}{key} is not a key that it reads. Did you mean {near[0]}?")
+
+    def take(self, key: str, hint: Any, default: Any = None, least: float | None = None) -> Any:
+        if key not in self.left:
+            return default
+        return Parameter(key, hint, default, least=least).read(self.left.pop(key), self._prefix + key)
+
+    def unread(self) -> list[str]:
+        return [f"{self._prefix}{key}" for key in self.left]

@@ -1,0 +1,1 @@
+"""Our cost per step against the peers'. docs/performance.md gives the method."""
