@@ -13,6 +13,17 @@ class DataError(ValueError):
     """A value that would silently corrupt results: a NaN, a wrong shape, a category out of range."""
 
 
+class RowError(DataError):
+    """A `DataError` in one entry of a batch. Whoever knows the stage and the rows puts their names to it."""
+
+    def __init__(self, entry: int, problem: str) -> None:
+        super().__init__(entry, problem)
+        self.entry, self.problem = entry, problem
+
+    def __str__(self) -> str:
+        return f"row {self.entry} {self.problem}"
+
+
 class WorkerError(RuntimeError):
     """An `async` worker raised, died or timed out."""
 

@@ -60,7 +60,7 @@ class _GroupRows:
 
     def pay(self, report: np.ndarray, starting: np.ndarray) -> np.ndarray:
         raw, rewards = self.of(report, REWARD), np.zeros(self.runner.count)
-        self.tally.add(raw, starting, starting, ~self.playing, np.empty_like(starting))
+        self.tally.add(raw, starting, starting, ~self.playing)
         # Appearing is no transition, so a newcomer's reward counts only if there is one.
         greeted = starting & (raw != 0)
         self.tally.pay(greeted, raw[greeted])
@@ -128,9 +128,11 @@ class MultiAgentVectorEnv(VectorAdapter):
             ended = (group.playing | starting) & (group.of(report, STAYING) == 0)
             group.observe(last, report, self._everywhere)
             if ended.any():
-                totals = group.tally.finish(ended)
+                returns, lengths = group.tally.finish(ended)
                 episodes |= {
-                    one: (totals[:, rows], ended[rows]) for one, rows in group.slices.items() if ended[rows].any()
+                    one: (returns[rows], lengths[rows], ended[rows])
+                    for one, rows in group.slices.items()
+                    if ended[rows].any()
                 }
         self._advance_state(last, self._everywhere, starting=filler)
 
@@ -193,8 +195,8 @@ class MultiAgentVectorEnv(VectorAdapter):
 
     def _infos(self, team_info: dict, episodes: dict | None = None) -> dict:
         infos = {agent: dict(team_info.get(INFOS, {}).get(agent, {})) for agent in self.possible_agents}
-        for agent, (totals, ended) in (episodes or {}).items():
-            infos[agent] |= episode_info(totals, ended)
+        for agent, episode in (episodes or {}).items():
+            infos[agent] |= episode_info(*episode)
         for agent, raw in self._shown(raw=True).items() if self._raw_info else ():
             infos[agent]["raw_obs"] = raw
         active = {agent: flags for group in self._groups for agent, flags in group.split(group.active).items()}

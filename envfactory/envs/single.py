@@ -32,7 +32,7 @@ class SingleEnv(gym.Wrapper):
             self._attachment.require_reset()
         row = self._row
         observation, reward, terminated, truncated, info = self.env.step(row.act(action))
-        info, reward = {**info}, row.read_reward(reward)
+        info, reward = {**info}, reward if type(reward) is float else row.read_reward(reward)
         self._return += reward
         self._length += 1
         self._life_lost = LIFE_LOST in info

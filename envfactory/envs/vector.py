@@ -4,22 +4,34 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
+from numpy import asarray, zeros
 
 from envfactory.envs.attachment import Attachment
-from envfactory.envs.episodes import Tally, episode_info
+from envfactory.envs.episodes import DONE, IDLE, IDLE_AGAIN, TERMINATED, TRUNCATED, Tally, episode_info
 from envfactory.envs.vector_base import VectorAdapter
 from envfactory.errors import DataError
+from envfactory.spaces.nest import BOOL, FLOAT64
+from envfactory.spaces.structure import is_array
 from envfactory.stages.wrappers.base import LIFE_LOST
-
-_FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
 
 
 class SingleAgentVectorEnv(VectorAdapter):
     def __init__(self, env: VectorEnv, attachment: Attachment) -> None:
         super().__init__(env, attachment, attachment.pipeline.observation_space, attachment.pipeline.action_space)
-        self._runner = attachment.runners[0]
+        self._runner = runner = attachment.runners[0]
+        # What every step needs, looked up once.
+        self._bound = (
+            runner.actions.read,
+            runner.act,
+            runner.raw_observations.read,
+            runner.observe,
+            runner.reward,
+            runner.observations.copy,
+            runner.all,
+            self._count,
+            not (is_array(runner.observations.space) and is_array(runner.raw_actions.space)),
+        )
         self._tally = Tally(self._count)
-        self._shape = (self._count,)
         self._unsettled = True  # some env is waiting for a reset
         self._life_lost = self._nobody = np.zeros(self._count, bool)
         self._shown: Any = None  # our own copy of the last observations, which a partial reset repeats
@@ -41,59 +53,65 @@ class SingleAgentVectorEnv(VectorAdapter):
         return runner.observations.export(shown), info
 
     def step(self, actions: Any) -> Any:
-        runner, count, everyone = self._runner, self._count, self._runner.all
-        unsettled, filler = self._unsettled, self._done
-        if unsettled:
+        read_actions, act, read_observations, observe, reward, copy, everyone, count, nested = self._bound
+        filler = self._done
+        if self._unsettled:
             self._check_ready()
-        env_actions = runner.raw_actions.export(runner.act(runner.actions.read(actions, count), everyone))
-        observations, raw_rewards, terminated, truncated, info = self.env.step(env_actions)
+        actions = act(read_actions(actions, count), everyone)
+        observations, raw_rewards, terminated, truncated, info = self.env.step(
+            self._runner.raw_actions.export(actions) if nested else actions
+        )
 
-        info = {**info, "filler": filler, "_filler": filler.copy()}
-        raw_rewards = np.asarray(raw_rewards, _FLOAT, "C")
-        terminated, truncated = np.array(terminated, _BOOL), np.array(truncated, _BOOL)
-        if not raw_rewards.shape == terminated.shape == truncated.shape == self._shape:
-            raise DataError(
-                f"the env's rewards and flags must have shape {self._shape}; rewards have {raw_rewards.shape}"
-            )
-        self._done = done = np.empty(count, _BOOL)
-        self._unsettled = any_done = self._tally.add(raw_rewards, terminated, truncated, filler, done)
-        raw = runner.raw_observations.read(observations, count)
+        raw, raw_rewards = read_observations(observations, count), asarray(raw_rewards, FLOAT64, "C")
+        terminated, truncated = asarray(terminated, BOOL, "C"), asarray(truncated, BOOL, "C")
+        if not (
+            raw_rewards.ndim == terminated.ndim == truncated.ndim == 1
+            and len(raw_rewards) == len(terminated) == len(truncated) == count
+        ):
+            raise DataError(f"the env must give {count} rewards and flags, but its rewards are {raw_rewards.shape}")
+        any_done, flags = self._tally.add(raw_rewards, terminated, truncated, filler)
+        info = {**info, "filler": flags[IDLE], "_filler": flags[IDLE_AGAIN]}
 
-        if unsettled and filler.any():
+        if filler is self._nobody:
+            rewards = reward(raw_rewards, everyone)
+        else:
             rewards = self._pay_and_restart(raw_rewards, filler)
-        else:
-            rewards = runner.reward(raw_rewards, everyone)
         if any_done:
-            self._report_episodes(done, info)
-        if any_done and self._autoreset == "same_step":
-            shown = self._finish_and_restart(done, raw, info)
+            shown = self._end_episodes(flags[DONE], raw, info)
         else:
-            shown = runner.observe(raw, everyone)
-        self._shown = runner.observations.copy(shown)
+            self._unsettled, self._done = False, self._nobody
+            shown = observe(raw, everyone)
+        self._shown = copy(shown)
         if self._raw_info:
             self._add_raw(info, raw)
             info["raw_reward"], info["_raw_reward"] = np.where(filler, 0.0, raw_rewards), ~self._nobody
-        return runner.observations.export(shown), rewards, terminated, truncated, info
+        shown = self._runner.observations.export(shown) if nested else shown
+        return shown, rewards, flags[TERMINATED], flags[TRUNCATED], info
 
     def _pay_and_restart(self, raw_rewards: np.ndarray, filler: np.ndarray) -> np.ndarray:
         """A filler step is no transition: its reward is 0 and is not counted."""
-        runner, rewards = self._runner, np.zeros(self._count)
+        runner, rewards = self._runner, zeros(self._count)
         if len(real := (~filler).nonzero()[0]):
             rewards[real] = runner.reward(raw_rewards[real], runner.rows(real))
-        runner.restart(filler.nonzero()[0])
+        if len(real) < self._count:
+            runner.restart(filler.nonzero()[0])
         return rewards
 
-    def _report_episodes(self, done: np.ndarray, info: dict) -> None:
+    def _end_episodes(self, done: np.ndarray, raw: Any, info: dict) -> Any:
+        """Reports them in `info`, and returns the observations to show."""
         same_step = self._autoreset == "same_step"
+        self._unsettled, self._done = not same_step, self._nobody if same_step else done
         ending = dict(info.get("final_info", {})) if same_step else info
-        self._life_lost = np.array(ending.get(LIFE_LOST, self._nobody), bool)
-        if (ended := done & ~self._life_lost).any():
+        self._life_lost = np.array(ending[LIFE_LOST], bool) if LIFE_LOST in ending else self._nobody
+        ended = done & ~self._life_lost if LIFE_LOST in ending else done
+        if ended is done or ended.any():
             totals = self._tally.finish(ended)
-            info |= episode_info(totals, ended)
-            ending |= episode_info(totals, ended) if same_step else {}
-        if same_step:
-            self._done = self._nobody.copy()
-            info["final_info"], info["_final_info"] = ending, done.copy()
+            info |= episode_info(*totals, ended)
+            ending |= episode_info(*totals, ended) if same_step else {}
+        if not same_step:
+            return self._runner.observe(raw, self._runner.all)
+        info["final_info"], info["_final_info"] = ending, done.copy()
+        return self._finish_and_restart(done, raw, info)
 
     def _finish_and_restart(self, done: np.ndarray, raw: Any, info: dict) -> Any:
         """`same_step`: the last observations of the episodes that ended go first, then the new ones' first."""

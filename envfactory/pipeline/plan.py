@@ -1,5 +1,6 @@
 """From stacks and spaces to groups of agents with their stages set up."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,10 @@ from envfactory.errors import ConfigError, located
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.structure import ACTION_MASK, Space, box, row_bytes
 from envfactory.stages import Context, Stage
-from envfactory.stages.normalize import Statistical
+from envfactory.stages.normalize import MeanStd, Statistical
 from envfactory.stages.spec import Spec, match_agents
 from envfactory.stages.stack import Stacks
+from envfactory.stages.structure import Flatten
 
 SOLE_AGENT = None  # stands for the agent of a single-agent env
 STATE = "state"
@@ -87,6 +89,8 @@ class Plan:
             _set_up_actions_and_rewards(group, blueprint)
         for spec in blueprint.stacks["connectors"] + blueprint.stacks["filters"]:
             _set_up_observations(spec, [group for group in self.groups if spec in group.specs], blueprint)
+        for group in self.groups:
+            _merge_casts(group.observations)
         for first, *rest in teams:
             for group in rest:
                 for path, stage in group.statistical.items():
@@ -187,6 +191,15 @@ def _set_up_observations(spec: Spec, groups: Sequence[Group], blueprint: Bluepri
     peers = tuple(group.observation_space for group in groups)
     for group, space in zip(groups, peers, strict=True):
         group.observations.append(_set_up(spec, space, group, blueprint, action_space=group.action_space, peers=peers))
+
+
+def _merge_casts(steps: Sequence[Step]) -> None:
+    """`flatten` then `mean_std` of a float64 vector is the commonest stack, and one pass gives the same bits."""
+    for step, following in itertools.pairwise(steps):
+        casts = isinstance(step.stage, Flatten) and step.stage.only_casts and step.before.dtype == np.float64
+        if casts and isinstance(following.stage, MeanStd):
+            step.stage.merged = True
+            following.stage.round_inputs(True)
 
 
 def _check_mask_survives(spec: Spec, before: Space, after: Space) -> None:

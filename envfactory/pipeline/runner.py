@@ -1,14 +1,15 @@
 """Runs one group's stages on its rows, and holds what they remember."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from envfactory.errors import DataError
+from envfactory.errors import DataError, RowError
 from envfactory.pipeline.plan import Group, Plan, Step
-from envfactory.spaces.nest import nest_of
+from envfactory.spaces.nest import Nest, nest_of
 from envfactory.stages import Rows, Stage
 
 # Stages that only look, by how many of a chain's steps come before them.
@@ -24,7 +25,7 @@ class Chain:
         stages = [step.stage for step in steps]
         for place in sorted(taps, reverse=True):
             stages.insert(place, taps[place])
-        self._stages = [stage for stage in stages if not stage.idle]
+        self._stages = [stage for stage in stages if not (stage.idle or stage.merged)]
         self._copy = None if any(stage.fresh for stage in self._stages) else copy_output
         self._hold([stage.new_state(rows) for stage in self._stages])
 
@@ -34,8 +35,12 @@ class Chain:
         self._stateful = [(stage, state) for stage, state in pairs if state is not None]
 
     def run(self, values: Any, rows: Rows) -> Any:
-        for apply, state in self._calls:
-            values = apply(values, rows, state)
+        try:
+            for apply, state in self._calls:
+                values = apply(values, rows, state)
+        except RowError as error:
+            stage = apply.__self__  # type: ignore[attr-defined]
+            raise DataError(f"{stage.path}: {rows.name(error.entry)} {error.problem}") from None
         return values if self._copy is None else self._copy(values)
 
     def restart(self, index: np.ndarray) -> None:
@@ -140,7 +145,9 @@ class Row:
 
     def __init__(self, runner: Runner, index: int = 0) -> None:
         self._runner, self._rows = runner, runner.rows(np.array([index]))
-        self._reward = np.zeros(1)
+        self._reward, self._needs_rewards, self._pay = np.zeros(1), runner.needs_rewards, runner.reward
+        self.observe = _on_one_row(runner.raw_observations, runner.observe, runner.observations, self._rows)
+        self.act = _on_one_row(runner.actions, runner.act, runner.raw_actions, self._rows)
 
     def restart(self) -> None:
         self._runner.restart(self._rows.index)
@@ -149,14 +156,10 @@ class Row:
         self.restart()
         return self.observe(observation)
 
-    def observe(self, observation: Any) -> Any:
-        runner = self._runner
-        return runner.observations.row(runner.observe(runner.raw_observations.read_one(observation), self._rows), 0)
-
     def peek(self, observation: Any, starting: bool) -> Any:
         runner = self._runner
         seen = runner.peek(runner.raw_observations.read_one(observation), self._rows.index, starting)
-        return runner.observations.row(seen, 0)
+        return runner.observations.first(seen)
 
     @staticmethod
     def read_reward(reward: Any) -> float:
@@ -168,11 +171,17 @@ class Row:
             return float(np.ravel(reward)[0])
 
     def reward(self, reward: float) -> float:
-        if not self._runner.needs_rewards:
+        if not self._needs_rewards:
             return reward
         self._reward[0] = reward
-        return self._runner.reward(self._reward, self._rows).item()
+        return self._pay(self._reward, self._rows).item()
 
-    def act(self, action: Any) -> Any:
-        runner = self._runner
-        return runner.raw_actions.row(runner.act(runner.actions.read_one(action), self._rows), 0)
+
+def _on_one_row(source: Nest, run: Callable[[Any, Rows], Any], target: Nest, rows: Rows) -> Callable[[Any], Any]:
+    return functools.partial(_run_one_row, source.read_one, run, target.first, rows)
+
+
+def _run_one_row(
+    read: Callable[..., Any], run: Callable[..., Any], first: Callable[..., Any], rows: Rows, value: Any
+) -> Any:
+    return first(run(read(value), rows))

@@ -13,7 +13,7 @@ from envfactory.spaces.structure import Space, box
 
 
 def clipper(leaf: spaces.Box) -> Affine:
-    return Affine(leaf.dtype, leaf.low, leaf.high)
+    return Affine(leaf.dtype, leaf.low, leaf.high, refuses_nan=True)
 
 
 class Squashing:
@@ -33,7 +33,7 @@ class Squashing:
             least, greatest = leaf.low.astype(np.int64) - first, leaf.high.astype(np.int64) - first
             fits = (greatest.astype(leaf.dtype) == greatest).all()
             self.space = box(least, greatest, leaf.dtype if fits else np.int64)
-        self.to_env = Affine(leaf.dtype, low, high, scale=unit, offset=origin)
+        self.to_env = Affine(leaf.dtype, low, high, scale=unit, offset=origin, refuses_nan=True)
         inverse_unit = np.divide(1, unit, out=np.zeros_like(unit), where=unit > 0)
         self.to_policy = Affine(self.space.dtype, self.space.low, self.space.high, shift=origin, scale=inverse_unit)
 
@@ -61,7 +61,7 @@ def _map_boxes(action: Any, space: Space, map_for: Callable[[spaces.Box], Affine
         if array.shape[array.ndim - len(leaf.shape) :] != leaf.shape:
             raise DataError(f"the action has shape {array.shape}, but its space asks for {leaf.shape}")
         rows = np.ascontiguousarray(array.reshape(-1, *leaf.shape))
-        return map_for(leaf)(rows, "the action in row {}".format).reshape(array.shape)
+        return map_for(leaf)(rows).reshape(array.shape)
 
     nest = nest_of(space, "action")
     return nest.join([convert(item, leaf) for item, leaf in zip(nest.split(action), nest.leaves, strict=True)])

@@ -1,17 +1,18 @@
 """Any nest as one float32 vector."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import zeros
 
 from envfactory import limits
-from envfactory.errors import ConfigError, DataError
-from envfactory.jit import kernel
-from envfactory.spaces.nest import as_matrix, nest_of
+from envfactory.errors import ConfigError, RowError
+from envfactory.jit import Pinned, kernel
+from envfactory.spaces.nest import FLOAT16, FLOAT32, nest_of
 from envfactory.spaces.structure import Space, bounds, box, describe, dotted, is_array, kind_name, paths_as_declared
 
 
@@ -41,8 +42,8 @@ class Flattener:
     def __init__(self, space: Space, drop: Collection[Any] = (), sort_keys: bool = True, spare: int = 0) -> None:
         self._nest = nest = nest_of(space)
         self.layout: list[Columns] = []
-        self._dense: list[tuple[int, int]] = []
-        self._categorical: list[tuple[int, np.ndarray, np.ndarray, Columns]] = []
+        self._dense: list[tuple[int, int, Pinned]] = []
+        self._categorical: list[tuple[int, np.ndarray, np.ndarray, Columns, Pinned]] = []
         lows, highs = [np.empty(0)], [np.empty(0)]
         start = 0
         for path in nest.paths if sort_keys else paths_as_declared(space):
@@ -61,32 +62,31 @@ class Flattener:
             columns = Columns(name, start, start + sum(sizes.tolist()), content_kind(name, leaf))
             limits.check_observation_size(columns.stop, f"Leave {name} out with select.")
             if one_hot:
-                self._categorical.append((place, low.astype(np.int64), sizes, columns))
+                self._categorical.append((place, low.astype(np.int64), sizes, columns, Pinned(_one_hot)))
                 low, high = np.zeros(columns.stop - start), np.ones(columns.stop - start)
             else:
-                self._dense.append((place, start))
+                self._dense.append((place, start, Pinned(_place)))
             self.layout.append(columns)
             lows.append(low)
             highs.append(high)
             start = columns.stop
         self.width, self._full_width = start, start + spare
         self.space = box(np.concatenate(lows), np.concatenate(highs), np.float32)
-        self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1 and not spare
 
-    def __call__(self, batch: Any, where: Callable[[int], str] = "flatten: row {}".format) -> np.ndarray:
-        """A new array. `where` names a row of the batch, for errors."""
-        if self._is_vector:
-            return batch.astype(np.float32)
+    def __call__(self, batch: Any) -> np.ndarray:
+        """A new array."""
         found = self._nest.split(batch)
-        out = np.zeros((len(found[0]), self._full_width), np.float32)
-        for place, start in self._dense:
-            _place(as_matrix(found[place]), out, start)
-        for place, first, sizes, columns in self._categorical:
-            row = _one_hot(as_matrix(found[place]), first, sizes, out, columns.start)
+        out = zeros((len(found[0]), self._full_width), FLOAT32)
+        for place, start, copy in self._dense:
+            leaf = found[place]
+            copy.call(leaf.astype(FLOAT32) if leaf.dtype is FLOAT16 else leaf, out, start)
+        for place, first, sizes, columns, encode in self._categorical:
+            row = encode.call(found[place], first, sizes, out, columns.start)
             if row >= 0:
-                raise DataError(
-                    f"{where(row)} has {columns.name} = {found[place][row]}, which is outside "
-                    f"{describe(self._nest.leaves[place])} and has no one-hot encoding"
+                raise RowError(
+                    row,
+                    f"has {columns.name} = {found[place][row]}, which is outside "
+                    f"{describe(self._nest.leaves[place])} and has no one-hot encoding",
                 )
         return out
 
@@ -103,19 +103,21 @@ def flatten(value: Any, space: Space) -> np.ndarray:
 
 @kernel
 def _place(values: np.ndarray, out: np.ndarray, start: int) -> None:
-    for row in range(values.shape[0]):
-        source, target = values[row], out[row, start:]
-        for column in range(len(source)):
+    flat, width = values.reshape(values.size), values.size // max(len(out), 1)
+    for row in range(len(out)):
+        source, target = flat[row * width :], out[row, start:]
+        for column in range(width):
             target[column] = source[column]
 
 
 @kernel
 def _one_hot(values: np.ndarray, first: np.ndarray, sizes: np.ndarray, out: np.ndarray, start: int) -> int:
     """Returns the first row with a value out of range, or -1."""
-    for row in range(values.shape[0]):
+    flat = values.reshape(values.size)
+    for row in range(len(out)):
         offset = start
-        for column in range(values.shape[1]):
-            category = np.int64(values[row, column]) - first[column]
+        for column in range(len(sizes)):
+            category = np.int64(flat[row * len(sizes) + column]) - first[column]
             if not 0 <= category < sizes[column]:
                 return row
             out[row, offset + category] = 1

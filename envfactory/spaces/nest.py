@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium import spaces
+from numpy import ascontiguousarray, ndarray
 
 from envfactory.errors import DataError
 from envfactory.spaces.structure import Path, Space, describe, dotted, is_array, struct
+
+# On the path of every step, NumPy's names are imported directly and dtypes made once: it halves the cost of a call.
+BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.float16, np.float32, np.float64))
 
 
 class Nest:
@@ -52,7 +56,10 @@ class Nest:
 
     def read(self, values: Any, rows: int) -> Any:
         """Check a batch from outside and give it the space's dtypes. The result may share its memory."""
-        return self.join([part.read(leaf, rows) for part, leaf in zip(self._parts, self.split(values), strict=True)])
+        found = self.split(values)
+        for place, part in enumerate(self._parts):
+            found[place] = part.read(found[place], rows)
+        return self.join(found)
 
     def read_one(self, value: Any) -> Any:
         """One value from outside as a batch of one row."""
@@ -65,6 +72,9 @@ class Nest:
 
     def row(self, batch: Any, index: int) -> Any:
         return self.join([part.row(leaf, index) for part, leaf in zip(self._parts, self.split(batch), strict=True)])
+
+    def first(self, batch: Any) -> Any:
+        return self.row(batch, 0)
 
     def rows(self, batch: Any, count: int) -> Any:
         return [self.row(batch, index) for index in range(count)]
@@ -92,19 +102,20 @@ class Nest:
 
 class _ArrayLeaf:
     def __init__(self, leaf: Space, name: str) -> None:
-        self._name, self._dtype, self._shape = name, leaf.dtype, leaf.shape
+        # By its type, since an unpickled dtype is equal to NumPy's own but is not the same object.
+        self._name, self._dtype, self._shape = name, np.dtype(leaf.dtype.type), tuple(leaf.shape)
         # Gymnasium wants a 0-d array in a scalar Box, and a NumPy scalar in a Discrete.
         self._zero_dimensional = isinstance(leaf, spaces.Box) and not leaf.shape
 
     def read(self, values: Any, rows: int) -> Any:
-        shape = (rows, *self._shape)
-        if type(values) is np.ndarray and values.dtype is self._dtype and values.shape == shape:
-            return np.ascontiguousarray(values)
+        shape = (rows,) + self._shape  # noqa: RUF005 (faster)
+        if type(values) is ndarray and values.dtype is self._dtype and values.shape == shape:
+            return ascontiguousarray(values)
         return self._convert(values, shape)
 
     def read_one(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
-            return np.ascontiguousarray(value[None])
+        if type(value) is ndarray and value.dtype is self._dtype and value.shape == self._shape:
+            return ascontiguousarray(value[None])
         return self._convert(value, self._shape)[None]
 
     def read_rows(self, values: Sequence[Any]) -> Any:
@@ -130,7 +141,7 @@ class _ArrayLeaf:
                 raise DataError(f"the {self._name} has shape {array.shape}, but its space asks for {shape}")
             array = array.reshape(shape)
         if array.dtype == self._dtype:
-            return array
+            return array if array.dtype is self._dtype else array.view(self._dtype)
         if array.dtype.kind not in "biuf":
             raise DataError(f"the {self._name} is {value!r:.80}, but its space asks for {self._dtype} numbers")
         if self._dtype.kind == "f":
@@ -170,15 +181,20 @@ class _ArrayNest(_ArrayLeaf, Nest):
     def __init__(self, space: Space, what: str) -> None:
         Nest.__init__(self, space, what)
         _ArrayLeaf.__init__(self, space, what)
+        self.copy = ndarray.copy  # type: ignore[method-assign, assignment]
+        self.first = itemgetter((0, ...) if self._zero_dimensional else 0)  # type: ignore[method-assign, assignment]
 
     def rows(self, batch: Any, count: int) -> Any:
         return super().rows(batch, count) if self._zero_dimensional else [*batch]
 
+    def split(self, value: Any) -> list[Any]:
+        return [value]
+
     def export(self, batch: Any) -> Any:
         return batch
 
-    def copy(self, batch: Any) -> Any:
-        return batch.copy()
+    def put(self, batch: Any, index: Any, values: Any) -> None:
+        batch[index] = values
 
     def take(self, batch: Any, index: Any) -> Any:
         return batch[index]
@@ -201,6 +217,6 @@ def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequen
 
 def as_matrix(batch: np.ndarray) -> np.ndarray:
     """A leaf's batch as kernels take it: two-dimensional, and not float16, which Numba lacks."""
-    if batch.dtype.char == "e":
-        batch = batch.astype(np.float32)
+    if batch.dtype is FLOAT16:
+        batch = batch.astype(FLOAT32)
     return batch if batch.ndim == 2 else batch.reshape(len(batch), -1)

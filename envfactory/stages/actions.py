@@ -11,8 +11,6 @@ from envfactory.stages.selection import LeafMap, Leafwise
 
 
 class _OnBoxes(Leafwise):
-    refuses_nan = True
-
     def setup(self, space: Space, context: Context) -> Space:
         # With nothing continuous there is nothing to do, so one recipe can serve discrete envs too.
         self.idle = context.keys is None and not any(isinstance(leaf, spaces.Box) for leaf in leaves(space))

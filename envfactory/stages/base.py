@@ -70,6 +70,7 @@ class Stage(Registered):
     path = ""  # such as "filters.mean_std"
     fresh = False  # every array that `apply` returns is newly allocated
     idle = False  # on this space the stage changes nothing, and need not run
+    merged = False  # the next stage does this one's work
     remembers = False  # needs `rows.action` and `rows.reward`
     layout = cast(Sequence[Columns], ())  # of a flat output that this stage laid out
     selects_keys = False  # handles `keys` itself; otherwise it is run once for each entry
@@ -111,7 +112,3 @@ class Stage(Registered):
     def parts(self) -> Sequence["Stage"]:
         """The stages that do this one's work: itself, unless it only routes to others."""
         return [self]
-
-    def where(self, rows: Rows) -> Any:
-        """A function from an entry of the batch to words that place it, for a `DataError`."""
-        return lambda entry: f"{self.path}: {rows.name(entry)}"

@@ -46,11 +46,8 @@ class Cast(Leafwise, family="observation", name="cast"):
         "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
     ] = param("the new dtype")
 
-    def __post_init__(self) -> None:
-        self.refuses_nan = np.dtype(self.dtype).kind != "f"
-
     def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
-        convert = Affine(self.dtype)
+        convert = Affine(self.dtype, refuses_nan=np.dtype(self.dtype).kind != "f")
         return convert.image(leaf), convert
 
 

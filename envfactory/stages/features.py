@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.errors import ConfigError
+from envfactory.errors import ConfigError, RowError
 from envfactory.jit import kernel
 from envfactory.spaces.flat import Columns, Flattener
 from envfactory.spaces.nest import nest_of
@@ -33,6 +33,10 @@ class _Appending(Stage):
 class _Counting(_Appending):
     def new_state(self, rows: int) -> Any:
         return np.zeros(rows, np.int64)
+
+    def count(self, state: np.ndarray, rows: Rows) -> np.ndarray:
+        _count_steps(state, rows.index, steps := np.empty_like(rows.index))
+        return steps
 
 
 class TimeAware(_Counting, family="observation", name="time_aware"):
@@ -73,8 +77,8 @@ class TimeAware(_Counting, family="observation", name="time_aware"):
         return dict_space({**entries, self.key: time})
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        out = self._flatten(values, self.where(rows)) if self.flatten else np.empty((len(rows.index), 1), self._dtype)
-        _tell_time(state, rows.index, self._limit, self.remaining, self.normalize, out)
+        out = self._flatten(values) if self.flatten else np.empty((len(rows.index), 1), self._dtype)
+        _tell_time(self.count(state, rows), self._limit, self.remaining, self.normalize, out)
         if self.flatten:
             return out
         if issubclass(self._container, spaces.Tuple):
@@ -112,13 +116,13 @@ class Previous(_Counting, family="observation", name="previous"):
         return self.append(space, added)
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        where = self.where(rows)
-        out = self._flatten(values, where)
-        later = np.flatnonzero(_count_steps(state, rows.index))
+        out = self._flatten(values)
+        later = self.count(state, rows).nonzero()[0]
         if self.action and len(later):
-            action = self._flatten_action(
-                self._actions.take(rows.action, later), lambda entry: f"{where(later[entry])}, in its last action,"
-            )
+            try:
+                action = self._flatten_action(self._actions.take(rows.action, later))
+            except RowError as error:
+                raise RowError(later[error.entry], f"{error.problem}. It is the last action") from None
             out[later, self._start : self._start + action.shape[1]] = action
         if self.reward:
             out[later, -1] = rows.reward[later]
@@ -133,7 +137,7 @@ class AgentId(_Appending, family="observation", name="agent_id"):
         return self.append(space, [("agent", "agent id", [0] * count, [1] * count)])
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        out = self._flatten(values, self.where(rows))
+        out = self._flatten(values)
         _mark_agents(rows.agent, rows.index, self._start, out)
         return out
 
@@ -167,21 +171,17 @@ def _count_agents(context: Context) -> int:
 
 
 @kernel
-def _count_steps(seen: np.ndarray, index: np.ndarray) -> np.ndarray:
+def _count_steps(seen: np.ndarray, index: np.ndarray, steps: np.ndarray) -> None:
     """For each entry, how many observations its row had before it."""
-    steps = np.empty(len(index), np.int64)
     for entry in range(len(index)):
         steps[entry] = seen[index[entry]]
         seen[index[entry]] += 1
-    return steps
 
 
 @kernel
-def _tell_time(
-    seen: np.ndarray, index: np.ndarray, limit: int, remaining: bool, normalize: bool, out: np.ndarray
-) -> None:
-    for entry, step in enumerate(_count_steps(seen, index)):
-        time = limit - min(step, limit) if remaining else min(step, limit)
+def _tell_time(steps: np.ndarray, limit: int, remaining: bool, normalize: bool, out: np.ndarray) -> None:
+    for entry in range(len(steps)):
+        time = limit - min(steps[entry], limit) if remaining else min(steps[entry], limit)
         out[entry, -1] = time / limit if normalize else time
 
 

@@ -91,7 +91,9 @@ class Resize(Leafwise, family="observation", name="resize"):
 
 def _resize(shape: tuple[int, ...], settings: tuple[Any, ...], batch: np.ndarray) -> np.ndarray:
     out = np.empty((len(batch), *shape), batch.dtype)
-    _resample(batch.reshape(*batch.shape[:2], -1), *settings, out.reshape(*out.shape[:2], -1))
+    images, resized = batch.reshape(*batch.shape[:2], -1), out.reshape(*out.shape[:2], -1)
+    line, narrow = (np.empty(one.shape[2], settings[1].dtype) for one in (images, resized))
+    _resample(images, *settings, line, narrow, resized)
     return out
 
 
@@ -158,10 +160,10 @@ def _resample(
     low: float,
     high: float,
     rounding: float,
+    line: np.ndarray,
+    narrow: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    line = np.empty(images.shape[2], row_weights.dtype)
-    narrow = np.empty(out.shape[2], row_weights.dtype)
     for image in range(out.shape[0]):
         for y in range(out.shape[1]):
             line[:] = 0

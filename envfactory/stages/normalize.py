@@ -5,12 +5,15 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
+from numpy import empty
 
-from envfactory.errors import ConfigError, DataError
-from envfactory.spaces.nest import as_matrix
+from envfactory.errors import ConfigError, RowError
+from envfactory.jit import Pinned
+from envfactory.spaces.nest import FLOAT32, as_matrix
 from envfactory.spaces.structure import ACTION_MASK, Space, box
+from envfactory.stages import moments
 from envfactory.stages.base import Context, Rows, Stage
-from envfactory.stages.moments import LARGEST, Moments, split_block
+from envfactory.stages.moments import LARGEST, Moments, split_block, workspace
 from envfactory.stages.params import param
 from envfactory.stages.selection import Selection
 
@@ -40,12 +43,10 @@ class Statistical(Stage):
         count, mean, variance = split_block(self.moments.snapshot()[0])
         return {"count": count, "mean": self.shaped(mean), "var": self.shaped(variance)}
 
-    def refuse(self, values: np.ndarray, rows: Rows, fix: str) -> DataError:
-        entry, column = np.argwhere(_unusable(values))[0]
-        return DataError(
-            f"{self.path}: {rows.name(entry)} holds {values[entry, column]} in column {column}. "
-            f"The statistics are unchanged. {fix}"
-        )
+
+def _refusal(values: np.ndarray, fix: str) -> RowError:
+    entry, column = np.argwhere(_unusable(values))[0]
+    return RowError(entry, f"holds {values[entry, column]} in column {column}. The statistics are unchanged. {fix}")
 
 
 def _unusable(values: np.ndarray) -> np.ndarray:
@@ -79,9 +80,16 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         stops = np.cumsum([math.prod(shape) for shape in self._shapes]).tolist()
         self._columns = list(map(slice, [0, *stops], stops))
         self.open_moments(stops[-1], self.prior_count)
+        self.round_inputs(False)
+        self._kernel = Pinned(moments.standardize)
         self.fresh = self.selection.whole
         self._is_vector = self.selection.lone and len(space.shape) == 1 and space.dtype != np.float16
         return self.selection.space(box(-self._clip, self._clip, np.float32, shape) for shape in self._shapes)
+
+    def round_inputs(self, rounds: bool) -> None:
+        """Take each value as the nearest float32, and so save the stage before from making a copy that does."""
+        self._rounds = rounds
+        self._work = workspace(self.moments.width, self.center, self.scale, self.epsilon, self._clip, rounds)
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
         if self._is_vector:
@@ -90,9 +98,9 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
             matrices = [as_matrix(leaf) for leaf in self.selection.pick(values)]
             x = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=1, dtype=np.float64)
         learn = self.learning if rows.learn is None else rows.learn
-        out = np.empty(x.shape, np.float32)
-        if not self.moments.standardize(x, learn, self.center, self.scale, self.epsilon, self._clip, out):
-            self._skip_unusable(x, rows, learn, out)
+        out = empty(x.shape, FLOAT32)
+        if not self._kernel.call(x, self.moments.live, learn, self._work, out):
+            self._skip_unusable(x, learn, out)
         if self._is_vector:
             return out
         parts = zip(self._columns, self._shapes, strict=True)
@@ -100,14 +108,15 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
             values, [np.ascontiguousarray(out[:, columns]).reshape(len(out), *shape) for columns, shape in parts]
         )
 
-    def _skip_unusable(self, x: np.ndarray, rows: Rows, learn: bool, out: np.ndarray) -> None:
+    def _skip_unusable(self, x: np.ndarray, learn: bool, out: np.ndarray) -> None:
+        with np.errstate(over="ignore"):
+            x = x.astype(FLOAT32) if self._rounds else x
         if self.nonfinite == "error":
-            raise self.refuse(x, rows, f"Mend the env, or set {self.path}.nonfinite=skip.")
+            raise _refusal(x, f"Mend the env, or set {self.path}.nonfinite=skip.")
         unusable = _unusable(x)
-        settings = self.center, self.scale, self.epsilon, self._clip
         if learn and len(whole := x[~unusable.any(axis=1)]):
-            self.moments.standardize(whole, True, *settings, out)
-        self.moments.standardize(x, False, *settings, out)
+            moments.standardize(whole, self.moments.live, True, self._work, out)
+        moments.standardize(x, self.moments.live, False, self._work, out)
         out[unusable] = 0
 
     def shaped(self, columns: np.ndarray) -> Any:
@@ -129,6 +138,7 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
 
     def setup(self, space: Space, context: Context) -> Space:
         self.open_moments(1, self.prior_count)
+        self._work, self._kernel = workspace(1, self.gamma, self.epsilon, self._clip), Pinned(moments.scale_rewards)
         return box(-self._clip, self._clip, np.float64, ())
 
     def new_state(self, rows: int) -> Any:
@@ -139,9 +149,9 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
         learn = self.learning if rows.learn is None else rows.learn
-        out = np.empty(len(values))
-        if not self.moments.scale_rewards(values, rows.index, state, learn, self.gamma, self.epsilon, self._clip, out):
-            raise self.refuse(values[:, None], rows, "Mend the env's reward.")
+        out = empty(len(values))
+        if not self._kernel.call(values, rows.index, state, self.moments.live, learn, self._work, out):
+            raise _refusal(values[:, None], "Mend the env's reward.")
         return out
 
     def shaped(self, columns: np.ndarray) -> Any:

@@ -31,8 +31,9 @@ class _AffineReward(Stage):
         raise NotImplementedError
 
     def setup(self, space: Space, context: Context) -> Space:
-        self._convert = self.affine()
-        return self._convert.image(space)
+        affine = self.affine()
+        self._convert = affine.__call__
+        return affine.image(space)
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
         return self._convert(values)

@@ -86,7 +86,7 @@ def _without_none(nest: Any) -> Any:
     return tuple(map(_without_none, nest)) if isinstance(nest, tuple) else nest
 
 
-LeafMap = Callable[..., np.ndarray]
+LeafMap = Callable[[np.ndarray], np.ndarray]
 
 
 class Leafwise(Stage):
@@ -94,7 +94,6 @@ class Leafwise(Stage):
 
     selects_keys = True
     needs = "a Box"
-    refuses_nan = False
 
     def accepts(self, leaf: Space) -> bool:
         return isinstance(leaf, spaces.Box)
@@ -107,15 +106,15 @@ class Leafwise(Stage):
         self.selection = Selection(space, context.keys, self.accepts, self.needs)
         new_leaves, self._maps = zip(*self.selection.each(self.plan), strict=True)
         self.fresh = self.selection.whole
-        self._only = self._maps[0] if self.selection.lone else None
+        # Calling an object costs three times what calling its method does.
+        self._only = self._maps[0].__call__ if self.selection.lone else None
         return self.selection.space(new_leaves)
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        where = (self.where(rows),) if self.refuses_nan else ()
         if self._only is not None:
-            return self._only(values, *where)
+            return self._only(values)
         pairs = zip(self._maps, self.selection.pick(values), strict=True)
-        return self.selection.replace(values, [convert(leaf, *where) for convert, leaf in pairs])
+        return self.selection.replace(values, [convert(leaf) for convert, leaf in pairs])
 
 
 class PerEntry(Stage):

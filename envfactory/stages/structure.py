@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Flattener
+from envfactory.spaces.nest import FLOAT32
 from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
 from envfactory.stages.base import Context, Rows, Stage
 from envfactory.stages.params import param, spell
@@ -31,11 +32,12 @@ class Flatten(Stage, family="observation", name="flatten"):
         if not self._flatten.width:
             raise ConfigError(f"nothing is left of {describe(space)} with drop={spell(self.drop)}. Drop less.")
         self.layout = self._flatten.layout
-        self.idle = isinstance(space, spaces.Box) and space.dtype == np.float32 and len(space.shape) == 1
+        self.only_casts = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.idle = self.only_casts and space.dtype == FLOAT32
         return self._flatten.space
 
     def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return self._flatten(values, self.where(rows))
+        return values.astype(FLOAT32) if self.only_casts else self._flatten(values)
 
 
 class Select(Stage, family="observation", name="select"):

@@ -94,7 +94,8 @@ class IdleSb3(VecEnv):
     def ignore(self, *args, **kwargs):
         return None
 
-    step_async = close = set_attr = env_method = env_is_wrapped = ignore
+    step_async = close = set_attr = env_method = ignore
+    env_is_wrapped = get_attr
 
 
 class IdleAgents(ParallelEnv):
