@@ -50,9 +50,9 @@ def _is_another_learner(old: Any, new: Mapping[str, Any]) -> bool:
 
 
 def _merged(old: Any, new: Any) -> Any:
-    if not isinstance(new, Mapping):
+    if not isinstance(new, dict):  # a Dict space is a Mapping, but is one value
         return new
-    kept = dict(old) if isinstance(old, Mapping) else {}
+    kept = dict(old) if isinstance(old, dict) else {}
     return kept | {key: _merged(kept.get(key), value) for key, value in new.items()}
 
 

@@ -78,8 +78,6 @@ class Moments:
         with self._merging:
             heard = latest(self._heard, ledger)
             heard.pop(self._source, None)
-            if not heard:
-                return
             self._heard = heard
             blocks = [*heard.values(), own := self.live[_OWN]]
             # Names are random. Folding in order of content gives every worker and every rerun the same bits.

@@ -39,7 +39,7 @@ class Declared:
 class Parameter:
     name: str
     hint: Any
-    default: Any = MISSING
+    default: Any = dataclasses.field(default_factory=lambda: MISSING)  # a plain MISSING would mean no default here
     doc: str = ""
     least: float | None = None
     most: float | None = None

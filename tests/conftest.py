@@ -1,0 +1,66 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from envfactory import jit
+from envfactory.cli import main
+
+os.environ |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "OMP_NUM_THREADS": "1"}
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def checked_kernels(monkeypatch):
+    """A pinned kernel trusts its argument types. Here every call proves that it may."""
+    compiled = jit._compiled
+
+    def checked(dispatcher, first_arguments):
+        call = compiled(dispatcher, first_arguments)
+
+        def kinds(arguments):
+            return [(x.dtype, x.ndim, x.flags.c_contiguous) if hasattr(x, "flags") else type(x) for x in arguments]
+
+        pinned = kinds(first_arguments)
+
+        def checking(*arguments):
+            assert kinds(arguments) == pinned
+            return call(*arguments)
+
+        return checking
+
+    monkeypatch.setattr(jit, "_compiled", checked)
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return Finished(status, *capsys.readouterr())
+
+    return run

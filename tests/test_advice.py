@@ -1,0 +1,103 @@
+"""Warnings about stacks, and the health check of real steps."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from envfactory.advice.doubts import doubts
+from envfactory.config import read_config
+from envfactory.config.presets import options
+from envfactory.factory import plan_of
+from envfactory.runs.run import Run
+from tapes import VECTOR, listed
+
+MASKED = {"env": "tapes:Tape", "env_kwargs": {"space": spaces.Dict({"seen_mask": spaces.Box(0, 1, (2,)), "x": VECTOR})}}
+
+
+def doubted(*arguments):
+    config = read_config(*arguments)
+    return doubts(plan_of(config), config.silence)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("normalized_categories", ["env=CartPole-v1", "connectors.previous={}", "filters.mean_std.clip=3"]),
+        ("normalized_categories", ["env=FrozenLake-v1", "connectors=stacked", "filters=mean_std"]),
+        ("normalized_categories", ["mpe", "connectors.agent_id={}"]),
+        ("normalized_categories", [MASKED, "filters=mean_std"]),
+        ("normalized_categories", [MASKED, "connectors.order=[flatten,frame_stack,mean_std]"]),
+        ("normalized_image", ["atari", "filters=mean_std"]),
+        ("hidden_reward_normalizer", ["mujoco", "rewards.clip.limit=1"]),
+        ("hidden_reward_normalizer", ["mujoco", "rewards.sign={}"]),
+        ("clip_before_unsquash", ["mujoco", "actions.unsquash={}"]),
+        ("agent_id_before_pad", ["env=mpe/simple_tag-v4", "connectors.order=[agent_id,pad]"]),
+        ("agent_id_before_pad", ["env=mpe/simple_tag-v4", "connectors.agent_id={}", "filters.pad={}"]),
+        ("time_limit_counts_frames", ["atari", "wrappers.time_limit={steps:1000,before:noop_reset}"]),
+    ],
+)
+def test_a_doubt_is_raised_and_goes_with_its_fix_or_by_name(name, arguments):
+    [doubt] = doubted(*arguments)
+    assert doubt.name == name
+    assert doubted(*arguments, *doubt.fix) == []
+    assert doubted(*arguments, f"silence=[{name}]") == []
+
+
+def test_the_fix_keeps_the_stage_and_its_parameters_where_it_can():
+    arguments = "env=CartPole-v1", "connectors.previous={}", "filters.mean_std.clip=3"
+    fixed = read_config(*arguments, *doubted(*arguments)[0].fix).stacks["connectors"]
+    assert [(spec.name, spec.changed()) for spec in fixed] == [("mean_std", {"clip": 3}), ("previous", {})]
+
+
+@pytest.mark.parametrize("experiment", options("experiment"))
+def test_our_own_experiments_raise_none(experiment):
+    assert doubted(experiment) == []
+
+
+@pytest.mark.parametrize("command", ["explain", "run"])
+def test_commands_show_the_reason_and_the_fix(cli, command):
+    done = cli(command, "env=Pendulum-v1", "actions.order=[clip,unsquash]", "steps=5", "evaluation.episodes=1")
+    assert (done.out + done.err).count("To fix it: '~actions.clip'") == 1
+
+
+NOISE = np.random.default_rng(0).normal(size=(201, 3)).astype(np.float32)
+
+
+def findings(tmp_path, *arguments):
+    config = read_config(*arguments, "steps=200", "evaluation={episodes:1,times:1}")
+    return {one["name"]: one["reason"] for one in Run(config).execute(tmp_path)["warnings"]}
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "name", "words"),
+    [
+        (
+            listed([*NOISE * [1, 0, 1] + 3]),
+            ["filters.mean_std.prior_count=1e-4"],
+            "constant_features",
+            "observation[1]",
+        ),
+        (listed([*NOISE * [1, 1, 99]]), ["filters.clip={low:-5,high:5}"], "mostly_clipped", "held observation[2]"),
+        (listed([*NOISE]), ["filters.mean_std.clip=0.1"], "mostly_clipped", "filters.mean_std"),
+        (listed([*NOISE], [1, 2] * 100), ["rewards=sign"], "equal_rewards", "from 1 to 2, into 1"),
+        (listed([*NOISE], space=spaces.Box(np.float32([-9, -1, -9]), 9)), [], "outside_space", "observation[1] ranged"),
+    ],
+)
+def test_the_health_check_finds_it(tmp_path, config, overrides, name, words):
+    found = findings(tmp_path, config, *overrides)
+    assert list(found) == [name] and words in found[name]
+    assert findings(tmp_path, config, *overrides, f"silence={name}") == {}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["env=CartPole-v1", "rewards=clip"],
+        ["mujoco"],
+        ["atari"],
+        ["minigrid"],
+        [listed([*NOISE * [1, 0, 1]]), "connectors.take.indices=[0,2]"],
+    ],
+)
+def test_a_healthy_run_has_no_findings(tmp_path, arguments):
+    assert findings(tmp_path, *arguments, "evaluation.max_steps=5") == {}

@@ -1,0 +1,167 @@
+"""Every registered stage, through every adapter. A new stage is covered by being registered."""
+
+import itertools
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import drivers
+import envfactory
+from envfactory import ConfigError, Pipeline
+from envfactory.spaces import batch
+from envfactory.stages import REGISTRY
+from envfactory.stages.params import parameters
+from tapes import FORCE, LENGTHS, VECTOR
+from tools import assert_same
+
+pytestmark = pytest.mark.usefixtures("checked_kernels")
+
+IMAGE = spaces.Box(0, 255, (6, 5, 3), np.uint8)
+NEST = spaces.Dict({"image": IMAGE, "place": VECTOR, "more": spaces.Tuple([spaces.Discrete(3, start=-1), FORCE])})
+# Values for parameters that have no usable default, by the parameter's name.
+EXAMPLES = {
+    "axes": [2, 0, 1],
+    "drop": ["image"],
+    "dtype": "float32",
+    "factor": 0.5,
+    "indices": [2, 0],
+    "limit": 1,
+    "low": -1,
+    "probability": 0.5,
+    "shape": [3, 4],
+    "steps": 2,
+}
+STACK_OF = {"observation": "connectors", "reward": "rewards", "action": "actions"}
+STAGES = [(family, name) for family in STACK_OF for name in REGISTRY[family]]
+FOR_AGENTS_ONLY = ("agent_id", "pad")
+
+
+def parameter_choices(cls):
+    """The fewest examples first."""
+    names = [name for name in parameters(cls) if name in EXAMPLES]
+    subsets = (subset for size in range(len(names) + 1) for subset in itertools.combinations(names, size))
+    return [{name: EXAMPLES[name] for name in subset} for subset in subsets]
+
+
+def configs_that_build(adapter, family, name):
+    """One for each space that the stage takes."""
+    found = []
+    for space in (VECTOR, IMAGE, NEST) if family == "observation" else (VECTOR,):
+        for params in parameter_choices(REGISTRY[family][name]):
+            actions = FORCE if space is VECTOR else spaces.Discrete(3)
+            config = {"env_kwargs": {"space": space, "actions": actions}, STACK_OF[family]: {name: params}}
+            try:
+                drivers.make(adapter, config).close()
+            except ConfigError as error:
+                assert str(error).startswith(f"{STACK_OF[family]}.{name}")
+                continue
+            found.append(config)
+            break
+    return found
+
+
+def check_adapter(adapter, config, lengths=LENGTHS):
+    """Frozen, each episode equals the saved file stepped by hand, and `transform` of its recording."""
+    learning = drivers.make(adapter, config)
+    notes = drivers.drive(adapter, learning)
+    for path, statistics in learning.pipeline.statistics().items():
+        samples = notes.count("rewards" if path.startswith("rewards") else "observations")
+        assert statistics["count"] == pytest.approx(samples, abs=1e-3)
+    learning.pipeline.save("pipeline.safetensors")
+
+    frozen = drivers.make(adapter, config | {"restore": "pipeline.safetensors", "frozen": True})
+    episodes = drivers.drive(adapter, frozen).finished()
+    assert_same(frozen.pipeline.statistics(), learning.pipeline.statistics())
+    assert len(episodes) >= 2
+    loaded = Pipeline.load("pipeline.safetensors", trust=True)
+    for (index, agent, number), episode in episodes.items():
+        pipeline = loaded[agent] if agent else loaded
+        expected, tape = drivers.by_hand(pipeline, lengths, index, agent, number)
+        assert_same(episode, expected)
+        offline = pipeline.transform(drivers.recorded(tape, episode["env_actions"]))
+        assert_same(offline["rewards"], np.array(episode["rewards"]))
+        if not config.get("actions"):  # a clipped action can't be told from its recording, and `previous` shows it
+            assert_same(offline["observations"], batch(episode["observations"]))
+    return episodes
+
+
+@pytest.mark.parametrize("adapter", [*drivers.SINGLE, *drivers.MANY])
+@pytest.mark.parametrize(("family", "name"), STAGES)
+def test_stage_keeps_the_contract(family, name, adapter):
+    if name in FOR_AGENTS_ONLY and adapter in drivers.SINGLE:
+        with pytest.raises(ConfigError, match="multi-agent"):
+            drivers.make(adapter, {"connectors": [name]})
+        return
+    configs = configs_that_build(adapter, family, name)
+    assert configs, f"{name} takes none of the example spaces and parameters; add one that it does"
+    for config in configs:
+        check_adapter(adapter, config)
+
+
+EVERYTHING = {
+    "env_kwargs": {"space": NEST},
+    "connectors": [{"grayscale": {"keys": ["image"]}}, "previous", "time_aware", {"frame_stack": {"size": 3}}],
+    "filters": ["mean_std"],
+    "rewards": ["normalize"],
+    "actions": ["unsquash"],
+}
+
+
+@pytest.mark.parametrize("adapter", ["next_step", "same_step", "disabled", "parallel_same_step"])
+def test_async_backend_keeps_the_contract(adapter):
+    assert check_adapter(adapter, EVERYTHING | {"backend": "async"})
+
+
+@pytest.mark.parametrize("adapter", [*drivers.SINGLE, *drivers.MANY])
+def test_a_users_stage_keeps_the_contract(adapter):
+    config = {"connectors": {"smooth": {"_target_": "custom.Smooth", "rate": 0.25}}, "filters": ["mean_std"]}
+    assert check_adapter(adapter, config)
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled"])
+def test_one_env_in_a_vector_equals_the_single_env_while_learning(mode, monkeypatch):
+    monkeypatch.setattr(drivers, "ENVS", 1)
+    single = drivers.drive("single", drivers.make("single", EVERYTHING)).finished()
+    vector = drivers.drive(mode, drivers.make(mode, EVERYTHING | {"num_envs": 1})).finished()
+    assert len(vector) >= 3
+    assert_same(list(vector.values()), [single[key] for key in vector])
+
+
+ATARI = {"env": "ALE/Breakout-v5", "env_kwargs": {"frameskip": 1, "repeat_action_probability": 0.0}}
+JOINT = {"env": "custom:Joint"}
+JOINT_STACKS = {
+    "split_observations": {"split_observations": {"own": ["agents"]}},
+    "select_keys": {"split_observations": {"own": ["agents"]}, "select_keys": {"own": ["agents"]}},
+    "join_actions": {"split_actions": {}, "pick": {"_target_": "custom.unwrap_movement"}, "join_actions": {}},
+}
+
+
+def wrapped_config(name):
+    for base in ({"env": "tapes:Tape"}, JOINT, ATARI):
+        for params in parameter_choices(REGISTRY["wrapper"][name]):
+            config = base | {"wrappers": JOINT_STACKS.get(name, {name: params})}
+            try:
+                envfactory.make(config).close()
+            except ConfigError:
+                continue
+            return config
+    return pytest.fail(f"{name} wraps none of the example envs; add one that it does")
+
+
+@pytest.mark.parametrize("name", [name for name in REGISTRY["wrapper"] if name != "to_agents"])  # in test_joint.py
+def test_wrapper_gives_the_same_alone_and_in_a_vector(name):
+    config = wrapped_config(name)
+    single, vector = envfactory.make(config), envfactory.make(config, "num_envs=1", "autoreset=same_step")
+    single.action_space.seed(0)
+    assert_same(batch([single.reset(seed=3)[0]]), vector.reset(seed=3)[0])
+    for _ in range(12):
+        action = single.action_space.sample()
+        observation, reward, terminated, truncated, info = single.step(action)
+        assert single.observation_space.contains(observation)
+        *others, vector_info = vector.step(batch([action]))
+        assert ("episode" in info) == ("episode" in vector_info)
+        observation = single.reset()[0] if terminated or truncated else observation
+        assert_same(batch([(observation, reward, terminated, truncated)]), tuple(others))
+    single.close()
+    vector.close()

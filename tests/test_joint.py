@@ -1,0 +1,63 @@
+import numpy as np
+import pettingzoo.test
+import pytest
+
+import envfactory
+from envfactory import ConfigError
+
+SPLIT = {"split_observations": {"own": ["agents"], "pairwise": ["seen_mask"]}}
+
+
+def joint(wrappers, **env_kwargs):
+    return envfactory.make({"env": "custom:Joint", "env_kwargs": env_kwargs, "wrappers": wrappers})
+
+
+def test_each_agent_sees_the_others_in_turn_and_bounds_follow():
+    env = joint(SPLIT)
+    seen = env.reset()[0]
+    assert seen["agents"][:, :, 0].tolist() == [[20, 10], [0, 20], [10, 0]]
+    assert seen["agents_self"][:, 0].tolist() == [0, 10, 20]
+    assert seen["seen_mask"].tolist() == [[2, 1], [3, 5], [7, 6]]
+    assert seen["boxes"].shape == (3, 1, 2)
+    for key, value in seen.items():
+        np.testing.assert_array_equal(env.observation_space[key].low, value - 1)
+
+
+def test_select_keys_joins_own_then_others():
+    env = joint(SPLIT | {"select_keys": {"own": ["agents"], "other": ["seen_mask", "boxes"], "flatten": True}})
+    assert env.reset()[0]["observation_self"][1].tolist() == [10, 11, 7, 8, 3, 5]
+
+
+@pytest.mark.parametrize(("reward", "expected"), [(2.0, [2, 2, 2]), ([1, 2, 3], [1, 2, 3])])
+def test_to_agents_takes_actions_and_rewards_apart(reward, expected):
+    env = joint(SPLIT | {"split_actions": {}, "to_agents": {}}, reward=reward)
+    assert env.reset()[0]["agent_2"]["agents_self"].tolist() == [20, 21]
+    assert env.action_space("agent_1")["action_movement"].low.tolist() == [-3, -4]
+    rewards = env.step({agent: {"action_movement": [place, -place]} for place, agent in enumerate(env.agents)})[1]
+    assert list(rewards.values()) == expected
+    assert env.unwrapped.env.unwrapped.last_action.tolist() == [0, 0, 1, -1, 2, -2]
+
+
+def test_n_actors_stands_in_for_n_agents():
+    assert len(joint({"split_actions": {}}, metadata={"n_actors": 2}).action_space["action_movement"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("env_kwargs", "message"),
+    [({"metadata": {"fps": 1}}, "n_agents is null.*fps"), ({"action_size": 7}, "size 7 does not divide among 3")],
+)
+def test_refusals_give_the_values(env_kwargs, message):
+    with pytest.raises(ConfigError, match=message):
+        joint({"split_actions": {}}, **env_kwargs)
+
+
+def test_tag_entities_is_a_parallel_env():
+    env = envfactory.make("tag_entities")
+    pettingzoo.test.parallel_api_test(env, 30)
+    seen = env.reset()[0]["agent_3"]
+    assert {key: value.shape for key, value in seen.items()} == {
+        "agents": (3, 4),
+        "in_range_mask": (3,),
+        "landmarks": (2, 2),
+        "observation_self": (4,),
+    }

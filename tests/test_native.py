@@ -1,0 +1,97 @@
+"""On ALE's vector env and EnvPool, a config means what it does on `sync`, or is refused."""
+
+import numpy as np
+import pytest
+
+import envfactory
+from envfactory import ConfigError, DataError
+from tools import assert_same
+
+BREAKOUT = "atari", "env=ALE/Breakout-v5", "num_envs=2"
+
+
+def pair(backend, *overrides):
+    # Random no-ops would part them. EnvPool always takes one.
+    noops = f"wrappers.noop_reset.max_noops={int(backend == 'envpool')}"
+    return [envfactory.make(*BREAKOUT, f"backend={one}", noops, *overrides) for one in ("sync", backend)]
+
+
+def assert_same_games(sync, other, steps, disabled=False):
+    assert_same(sync.reset(seed=0)[0], other.reset(seed=0)[0])
+    games = 0
+    for actions in np.random.default_rng(0).integers(0, 4, (steps, 2)):
+        (seen, *outcome, info), (other_seen, *other_outcome, other_info) = sync.step(actions), other.step(actions)
+        assert_same(other_outcome, outcome)
+        assert_same(other_info.get("episode"), info.get("episode"))
+        going = ~info.get("_episode", np.zeros(2, bool))  # a game's very last frame is the simulator's own
+        assert_same(other_seen[going], seen[going])
+        games += np.count_nonzero(~going)
+        if disabled and (done := outcome[1] | outcome[2]).any():
+            assert_same(*(env.reset(options={"reset_mask": done})[0] for env in (sync, other)))
+    assert games >= 2
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled"])
+@pytest.mark.parametrize("backend", ["native", "envpool"])
+def test_frames_lives_and_scores_are_those_of_sync(backend, mode):
+    assert_same_games(*pair(backend, f"autoreset={mode}"), 260, mode == "disabled")
+
+
+@pytest.mark.parametrize("backend", ["native", "envpool"])
+def test_evaluation_is_that_of_sync(backend):
+    assert_same_games(*map(envfactory.make_eval, pair(backend)), 260)
+
+
+def test_a_time_limit_is_passed_down():
+    assert_same_games(*pair("native", "wrappers.time_limit={steps:20,after:max_and_skip}"), 45)
+
+
+@pytest.mark.parametrize("backend", ["native", "envpool"])
+def test_rewards_are_not_clipped_unless_asked(backend):
+    env = envfactory.make("atari", "env=ALE/MsPacman-v5", "num_envs=1", f"backend={backend}", "rewards=none")
+    env.reset()
+    assert max(env.step([3])[1][0] for _ in range(90)) == 10
+
+
+@pytest.mark.parametrize("backend", ["native", "envpool"])
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("wrappers.record_video={}", "wrappers.record_video"),
+        ("wrappers.time_limit.steps=9", "this order only"),
+        ("env_kwargs.difficulty=0", "env_kwargs.difficulty"),
+    ],
+)
+def test_what_cannot_be_given_is_refused(backend, override, named):
+    with pytest.raises(ConfigError, match=named):
+        envfactory.make(*BREAKOUT, f"backend={backend}", override)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["env=ALE/Pong-v5"], "maximum of two frames"),
+        (["env=tapes:Tape"], "no env with this id"),
+        (["minigrid"], "EnvPool's has"),
+        (["env=CartPole-v1", "env_kwargs.sutton_barto_reward=true"], "sutton_barto_reward"),
+    ],
+)
+def test_envpool_refuses_another_meaning(arguments, named):
+    with pytest.raises(ConfigError, match=named):
+        envfactory.make(*arguments, "num_envs=2", "backend=envpool")
+
+
+def test_envpool_runs_mujoco_with_gymnasiums_spaces_and_can_be_seeded():
+    env = envfactory.make("env=Hopper-v5", "num_envs=2", "backend=envpool", "wrappers.time_limit.steps=3")
+    assert env.single_action_space == envfactory.make("env=Hopper-v5").action_space
+    first = env.reset(seed=4)[0]
+    assert [env.step(np.zeros((2, 3)))[3].all() for _ in range(4)] == [False, False, True, False]
+    assert_same(env.reset(seed=4)[0], first)
+    assert (env.reset(seed=5)[0] != first).any()
+
+
+def test_an_action_out_of_range_does_not_reach_envpool():
+    env = envfactory.make("env=CartPole-v1", "num_envs=2", "backend=envpool")
+    env.reset()
+    with pytest.raises(DataError, match="Discrete"):
+        env.step([0, 9])

@@ -1,0 +1,140 @@
+import csv
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import filelock
+import pytest
+
+from envfactory import ConfigError
+from envfactory.config import Request
+from envfactory.files import new_directory
+from envfactory.sweeps.preflight import check_sweep
+from tools import ENVFACTORY, run_with_local_ray, wait_until
+
+SMALL = (
+    "cartpole_no_velocity",
+    "steps=6000",
+    "evaluation={episodes:4,times:2}",
+    "connectors.frame_stack.size=1,4",
+    "seed=0,1",
+)
+
+
+def rows(directory):
+    with Path(directory, "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def returns(directory):
+    return [
+        (row["connectors.frame_stack.size"], row["seed"], row["status"], row["mean_return"]) for row in rows(directory)
+    ]
+
+
+@pytest.fixture(scope="module")
+def serial(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("serial")
+    subprocess.run([*ENVFACTORY, "sweep", *SMALL, f"hydra.sweep.dir={directory}"], check=True, capture_output=True)
+    return directory
+
+
+def test_a_sweep_has_a_row_and_a_result_for_each_job(serial):
+    assert [row[:3] for row in returns(serial)] == [(size, seed, "ok") for size in "14" for seed in "01"]
+    results = [json.loads((serial / row["job"] / "result.json").read_text()) for row in rows(serial)]
+    assert [result["mean_return"] for result in results] == [float(row["mean_return"]) for row in rows(serial)]
+
+
+def test_joblib_gives_the_same_returns(serial):
+    launcher = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+    subprocess.run([*ENVFACTORY, "sweep", *SMALL, *launcher, "hydra.sweep.dir=out"], check=True, capture_output=True)
+    assert returns("out") == returns(serial)
+
+
+def test_ray_gives_the_same_returns(serial, tmp_path):
+    launcher = "hydra/launcher=ray", "+hydra.launcher.ray.init={num_cpus:2,include_dashboard:false}"
+    run_with_local_ray([*ENVFACTORY, "sweep", *SMALL, *launcher, "hydra.sweep.dir=out"], tmp_path / "home")
+    assert returns("out") == returns(serial)
+
+
+def test_a_sweep_that_was_interrupted_and_then_killed_resumes(serial, cli):
+    def stop_in(job, command, how):
+        with subprocess.Popen([*ENVFACTORY, "sweep", *command], stderr=subprocess.PIPE, text=True) as sweep:
+            wait_until(Path(f"out/{job}/job.log").exists)
+            sweep.send_signal(how)
+            return sweep.stderr.read()
+
+    assert "--resume" in stop_in(1, [*SMALL, "hydra.sweep.dir=out"], signal.SIGINT)
+    assert len(cli("report", "out", "--json").json["without_result"]) == 3
+    stop_in(2, ["--resume", "out"], signal.SIGKILL)
+    finished = [Path(f"out/{job}/result.json").read_bytes() for job in (0, 1)]
+    assert "2 of them finished" in cli("sweep", *SMALL, "hydra.sweep.dir=out").err
+    assert [Path(f"out/{job}/result.json").read_bytes() for job in (0, 1)] == finished  # with their timings
+    assert returns("out") == returns(serial)
+
+
+def test_two_sweeps_never_share_a_directory(serial, cli, tmp_path):
+    assert "another sweep" in cli("sweep", *SMALL, "filters=none", f"hydra.sweep.dir={serial}").err
+    with filelock.FileLock(serial / ".lock"):
+        assert "is running" in cli("sweep", "--resume", serial).err
+    assert [new_directory(tmp_path / "12-00-00").name for _ in range(2)] == ["12-00-00", "12-00-00-2"]
+
+
+def test_a_job_that_raises_or_dies_is_a_row_and_the_rest_go_on(cli):
+    done = cli("sweep", "env=tapes:Faulty", "env_kwargs.fault=raise,exit,none", "steps=9", "hydra.sweep.dir=out")
+    assert done.status == 1
+    assert [(row["status"], row["error"][:41]) for row in rows("out")] == [
+        ("failed", "RuntimeError: the gearbox fell out"),
+        ("failed", "the job's process ended with exit code 7."),
+        ("ok", ""),
+    ]
+
+
+def checked(*arguments):
+    return check_sweep(Request.of(*arguments))
+
+
+def swept(*arguments):
+    return [(*job.swept.values(), job.seed) for job in checked(*arguments).sweep.jobs]
+
+
+def test_hydras_grammar():
+    assert swept("env=CartPole-v1", "seed=range(1,3)", "rewards=glob(*,exclude=n*)") == [
+        (name, seed) for seed in (1, 2) for name in ("clip", "sign")
+    ]
+    orders = checked("env=CartPole-v1", "connectors.order=[],[frame_stack,flatten]", "connectors.frame_stack.size=2")
+    assert [job.stacks for job in orders.sweep.jobs] == [{}, {"connectors": ["frame_stack size=2", "flatten"]}]
+
+
+def test_a_file_declares_a_sweep_and_the_command_line_narrows_it():
+    assert swept("hopper_normalization", "seed=7") == [("none", 7), ("mean_std", 7)]
+
+
+def test_variants_that_come_out_the_same_are_named_and_run_once():
+    found = checked("env=CartPole-v1", "connectors.frame_stack.enabled=true,false", "connectors.frame_stack.size=2,8")
+    assert len(found.sweep.jobs) == 3
+    assert "enabled=false connectors.frame_stack.size=8 comes out the same as" in found.notes[0]
+
+
+def test_doubts_are_raised_before_any_job():
+    [(doubt, variants)] = checked("env=Pendulum-v1", "actions.order=[clip,unsquash],[unsquash]").doubts.items()
+    assert (doubt.name, variants) == ("clip_before_unsquash", ["actions.order=[clip,unsquash]"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["connectors.frame_stack=false,true", "connectors.frame_stack.size=2,8"], "enabled=false"),
+        (["connectors=stacked,none", "connectors.frame_stack.size=8"], "would add frame_stack to connectors=none"),
+        (["connectors=flat,atari,image"], "(?s)With connectors=atari.*With connectors=image"),
+        (["learner=ars", "learner.top=1,99"], "With learner.top=99"),
+        (["seed=interval(0,1)"], "not a list of values"),
+        (["seed=range(0,5,0)"], "range"),
+        (["rewards=glob(z*)"], "no values"),
+        (["seed=0,1", "seed=2"], "set again"),
+    ],
+)
+def test_mistakes_stop_it_before_any_job(overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        checked("env=CartPole-v1", *overrides)
