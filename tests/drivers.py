@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 import tree
+from tapes import AGENTS, Episode, draw, stream_of
 
 import envfactory
 from envfactory.spaces import unbatch
-from tapes import AGENTS, Episode, draw, stream_of
 
 STEPS = 14
 ENVS = 2

@@ -1,9 +1,9 @@
 """Run by test_sharing.py, inside a network that has only the loopback."""
 
 import ray
+from test_sharing import CONFIG, Worker, assert_one_pass
 
 import envfactory
-from test_sharing import CONFIG, Worker, assert_one_pass
 
 
 @ray.remote(num_cpus=0)

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from tapes import VECTOR, listed
 
 from envfactory.advice.doubts import doubts
 from envfactory.config import read_config
 from envfactory.config.presets import options
 from envfactory.factory import plan_of
 from envfactory.runs.run import Run
-from tapes import VECTOR, listed
 
 MASKED = {"env": "tapes:Tape", "env_kwargs": {"space": spaces.Dict({"seen_mask": spaces.Box(0, 1, (2,)), "x": VECTOR})}}
 
@@ -63,9 +63,9 @@ def test_commands_show_the_reason_and_the_fix(cli, command):
 NOISE = np.random.default_rng(0).normal(size=(201, 3)).astype(np.float32)
 
 
-def findings(tmp_path, *arguments):
+def findings(*arguments):
     config = read_config(*arguments, "steps=200", "evaluation={episodes:1,times:1}")
-    return {one["name"]: one["reason"] for one in Run(config).execute(tmp_path)["warnings"]}
+    return {one["name"]: one["reason"] for one in Run(config).train()["warnings"]}
 
 
 @pytest.mark.parametrize(
@@ -83,10 +83,10 @@ def findings(tmp_path, *arguments):
         (listed([*NOISE], space=spaces.Box(np.float32([-9, -1, -9]), 9)), [], "outside_space", "observation[1] ranged"),
     ],
 )
-def test_the_health_check_finds_it(tmp_path, config, overrides, name, words):
-    found = findings(tmp_path, config, *overrides)
+def test_the_health_check_finds_it(config, overrides, name, words):
+    found = findings(config, *overrides)
     assert list(found) == [name] and words in found[name]
-    assert findings(tmp_path, config, *overrides, f"silence={name}") == {}
+    assert findings(config, *overrides, f"silence={name}") == {}
 
 
 @pytest.mark.parametrize(
@@ -99,5 +99,5 @@ def test_the_health_check_finds_it(tmp_path, config, overrides, name, words):
         [listed([*NOISE * [1, 0, 1]]), "connectors.take.indices=[0,2]"],
     ],
 )
-def test_a_healthy_run_has_no_findings(tmp_path, arguments):
-    assert findings(tmp_path, *arguments, "evaluation.max_steps=5") == {}
+def test_a_healthy_run_has_no_findings(arguments):
+    assert findings(*arguments, "evaluation.max_steps=5") == {}

@@ -7,10 +7,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from tools import ENVFACTORY, python
 
 from envfactory.config.presets import options
 from envfactory.stages import REGISTRY
-from tools import ENVFACTORY, python
 
 LIGHT = """
 import contextlib, io, sys

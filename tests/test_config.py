@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
+from tools import python
 
 import envfactory
 from envfactory import ConfigError, Pipeline, load_config
-from tools import python
 
 BASE = {"env": "CartPole-v1", "connectors": {"flatten": {}, "frame_stack": {"size": 2}}}
 

@@ -2,18 +2,18 @@
 
 import itertools
 
+import drivers
 import numpy as np
 import pytest
 from gymnasium import spaces
+from tapes import FORCE, LENGTHS, VECTOR
+from tools import assert_same
 
-import drivers
 import envfactory
 from envfactory import ConfigError, Pipeline
 from envfactory.spaces import batch
 from envfactory.stages import REGISTRY
 from envfactory.stages.params import parameters
-from tapes import FORCE, LENGTHS, VECTOR
-from tools import assert_same
 
 pytestmark = pytest.mark.usefixtures("checked_kernels")
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, DataError
-from tools import assert_same
 
 BREAKOUT = "atari", "env=ALE/Breakout-v5", "num_envs=2"
 

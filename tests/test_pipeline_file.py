@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from tools import ROOT, assert_same, python
 
 import envfactory
 from envfactory import ConfigError, DataError, Pipeline
-from tools import ROOT, assert_same, python
 
 PENDULUM = "env=Pendulum-v1", "filters=mean_std", "rewards=normalize"
 FIXTURES = ROOT / "tests" / "fixtures" / "version_1"

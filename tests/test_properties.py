@@ -1,5 +1,6 @@
 """Seeded properties over random nested spaces, stacks and episode boundaries."""
 
+import drivers
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,13 +8,12 @@ import tree
 from gymnasium import spaces
 from hypothesis import given, reject
 from hypothesis import strategies as st
-
-import drivers
-from envfactory import ConfigError
-from envfactory import spaces as nests
 from tapes import Episode, draw, stream_of
 from test_contract import check_adapter
 from tools import assert_same
+
+from envfactory import ConfigError
+from envfactory import spaces as nests
 
 shapes = st.sampled_from([(), (1,), (3,), (2, 2)])
 boxes = st.builds(

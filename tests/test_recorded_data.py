@@ -5,11 +5,11 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
+from test_stages import episode_of
+from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, DataError
-from test_stages import episode_of
-from tools import assert_same
 
 HOPPER = "mujoco", "env=Hopper-v5", "actions=unsquash", "connectors.frame_stack={}"
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
+from tools import ROOT, program
 
 from envfactory.runs.directory import failure, write_result
 from envfactory.sweeps.directory import Job, Sweep, claim
-from tools import ROOT, program
 
 HOSTILE = ["<script>document.title='run'</script>", "=HYPERLINK(1)", r"$\broken{ & ü 漢", "-1", "@SUM(1)"]
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

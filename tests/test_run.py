@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from gymnasium import spaces
+from tapes import LENGTHS, VECTOR, Episode
 
 from envfactory import Pipeline
 from envfactory.config import read_config
 from envfactory.envs.attachment import derived_seed
 from envfactory.runs.run import Run
-from tapes import LENGTHS, VECTOR, Episode
 
 SHORT = "steps=200", "evaluation={episodes:2,times:1,max_steps:300}"
 
@@ -47,10 +47,10 @@ def test_only_legal_moves_are_made(cli, caplog, learner):
 
 @pytest.mark.parametrize("num_envs", ["null", "1", "3", "16"])
 def test_the_score_is_raw_and_of_the_same_episodes_for_any_number_of_envs(cli, num_envs):
-    result = cli("run", "env=tapes:Tape", f"num_envs={num_envs}", "rewards=sign", "steps=50", "--json").json
+    result = cli("run", "env=tapes:Tape", f"num_envs={num_envs}", "rewards=sign", "steps=500", "--json").json
     seeds = derived_seed(0, "evaluation") + np.arange(10)
     assert result["returns"] == pytest.approx([sum(Episode(VECTOR, LENGTHS, 10 * int(s), 0).rewards) for s in seeds])
-    assert len(result["curve"]) >= 4 and result["curve"][-1] == {key: result[key] for key in ("steps", "mean_return")}
+    assert len(result["curve"]) == 5 and result["curve"][-1] == {key: result[key] for key in ("steps", "mean_return")}
 
 
 def test_an_episode_that_will_not_end_is_cut_off_and_said_to_be(cli):
@@ -94,7 +94,7 @@ def test_a_users_learner_is_scored_like_ours(cli):
 
 @pytest.mark.parametrize(("size", "least", "most"), [(1, 0, 80), (4, 250, 500)])
 def test_ars_needs_a_frame_stack_to_balance_the_pole(cli, size, least, most):
-    overrides = f"connectors.frame_stack.size={size}", "steps=250000", "evaluation.times=1"
+    overrides = f"connectors.frame_stack.size={size}", "evaluation.times=1"
     assert least < cli("run", "cartpole_no_velocity", *overrides, "--json").json["mean_return"] <= most
 
 
@@ -107,6 +107,6 @@ def test_ars_acts_in_any_nest():
     ]
     actions = spaces.Dict({"a": spaces.Tuple(leaves), "b": spaces.Discrete(2, start=5)})
     run = Run(read_config({"env": "tapes:Tape", "env_kwargs": {"actions": actions}}, "learner=ars", "steps=200"))
-    run._train(lambda steps: None)
+    run.train()
     received = [action for episode in run._env.unwrapped.players[None].received.values() for action in episode]
     assert len(received) == 200 and all(map(actions.contains, received))

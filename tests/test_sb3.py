@@ -5,11 +5,11 @@ import pytest
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
+from tapes import VECTOR, Episode, stream_of
+from tools import assert_same, python
 
 import envfactory
 from envfactory import ConfigError, DataError
-from tapes import VECTOR, Episode, stream_of
-from tools import assert_same, python
 
 PENDULUM = "env=Pendulum-v1", "filters=mean_std", "rewards=normalize"
 FORMS = [["num_envs=null"], *([f"autoreset={mode}", "num_envs=2"] for mode in ("next_step", "same_step", "disabled"))]

@@ -7,10 +7,10 @@ import threading
 
 import numpy as np
 import pytest
+from tools import ROOT, assert_same, run_with_local_ray
 
 import envfactory
 from envfactory import ConfigError, DataError, Pipeline
-from tools import ROOT, assert_same, run_with_local_ray
 
 CONFIG = "env=Pendulum-v1", "filters=mean_std", "rewards=normalize", "raw_info=true"
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from tapes import listed
+from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, DataError, Pipeline
-from tapes import listed
-from tools import assert_same
 
 LINE = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 TWO = spaces.Discrete(2)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import filelock
 import pytest
+from tools import ENVFACTORY, run_with_local_ray, wait_until
 
 from envfactory import ConfigError
 from envfactory.config import Request
 from envfactory.files import new_directory
 from envfactory.sweeps.preflight import check_sweep
-from tools import ENVFACTORY, run_with_local_ray, wait_until
 
 SMALL = (
     "cartpole_no_velocity",

@@ -1,10 +1,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, DataError
-from tools import assert_same
 
 STILL = np.zeros((2, 2))
 

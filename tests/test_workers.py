@@ -9,10 +9,10 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from tools import wait_until
 
 import envfactory
 from envfactory import Pipeline, WorkerError
-from tools import wait_until
 
 STILL = np.zeros((2, 2))
 

@@ -2,10 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
+from tapes import listed
 
 import envfactory
 from envfactory import ConfigError
-from tapes import listed
 
 
 def test_max_and_skip_never_shows_an_old_frame():

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
+from tools import ENVFACTORY
 
 from envfactory import ConfigError, load_config
-from tools import ENVFACTORY
 
 CLEAN = """# café
 defaults:

@@ -6,11 +6,11 @@ defaults:
 env: CartPole-v1
 num_envs: 32
 backend: native
-steps: 500000
+steps: 200000
 connectors:
   take: {indices: [0, 2]}  # the cart's position and the pole's angle
   frame_stack: {size: 4}
-evaluation: {episodes: 20, times: 20}
+evaluation: {episodes: 20, times: 10}
 
 hydra:
   sweeper:

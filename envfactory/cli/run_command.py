@@ -22,9 +22,8 @@ def execute(options: argparse.Namespace) -> Output:
     # A file's declared sweep and its launcher are for `sweep`.
     section = {key: value for key, value in composed.hydra.items() if key not in ("sweeper", "launcher")}
     lines = [line for line in composed.hydra_overrides if line in request.overrides or "hydra/launcher" not in line]
-    wanted = output_directory(load_hydra(section, lines), "run", config.as_mapping(), request.overrides)
     with contextlib.closing(Run(config)) as run:
-        directory = claim(*wanted)
+        directory = claim(*output_directory(load_hydra(section, lines), "run", config.as_mapping(), request.overrides))
         say(*(warning(dataclasses.asdict(doubt)) for doubt in run.doubts))
         with progress_bar("steps", config.steps) as (_, update):
             result = run.execute(directory, update)

@@ -9,7 +9,6 @@ from typing import Any
 from omegaconf import DictConfig
 
 from envfactory.cli.output import Output, progress_bar, say, warning
-from envfactory.cli.report_command import report
 from envfactory.config import Request
 from envfactory.config.hydra_settings import load_hydra, output_directory
 from envfactory.errors import ConfigError
@@ -38,6 +37,8 @@ def execute(options: argparse.Namespace) -> Output:
     except KeyboardInterrupt:
         say(f"To go on: {shlex.join(['envfactory', 'sweep', '--resume', str(directory)])}")
         raise
+    from envfactory.cli.report_command import report  # SciPy and Matplotlib would delay every refusal
+
     output = report(directory)
     return dataclasses.replace(output, status=int(bool(output.data["without_result"])))
 

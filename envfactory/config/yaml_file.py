@@ -85,6 +85,8 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
     if len(text) > limits.FILE_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {limits.FILE_BYTES // 1024} KiB. Is it the right file?")
+    if path.suffix.lower() == ".json":  # where a tab can only be white space, though YAML forbids it
+        text = text.replace(b"\t", b" ")
     try:
         documents = [document for document in yaml.load_all(text, _Loader) if not isinstance(document, Blank)]
     except yaml.MarkedYAMLError as error:

@@ -56,7 +56,7 @@ class Run:
         files.write_result(directory, {"status": files.UNFINISHED} | about)
         write_atomically(directory / files.CONFIG, as_yaml(self.config.as_mapping()).encode())
         try:
-            result = {"status": files.OK} | self._train(on_progress) | about
+            result = {"status": files.OK} | self.train(on_progress) | about
         except Exception as error:
             files.write_result(directory, files.failure(error) | about)
             raise
@@ -67,7 +67,7 @@ class Run:
         files.write_result(directory, result)
         return result
 
-    def _train(self, on_progress: Callable[[int], None]) -> dict[str, Any]:
+    def train(self, on_progress: Callable[[int], None] = lambda steps: None) -> dict[str, Any]:
         steps, times = self.config.steps, self.config.evaluation.times
         evaluator, curve = Evaluator(self._env), []
         taken, due, scoring = 0, steps / times, 0.0

@@ -14,6 +14,7 @@ from envfactory.sweeps.directory import Job, Sweep, label
 from envfactory.sweeps.grid import Grid, expand
 
 _MOST_MISTAKES = 5
+_FLAGS = {"True": "true", "False": "false"}  # as Hydra writes them, and as they are typed
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def check_sweep(request: Request) -> Checked:
     mistakes: dict[str, str] = {}
     for point in grid.points:
         values = dict(line.lstrip("+").partition("=")[::2] for line in point)
-        swept = {key: values[key] for key in grid.swept if key != "seed"}
+        swept = {key: _FLAGS.get(values[key], values[key]) for key in grid.swept if key != "seed"}
         name = label(swept)
         try:
             config = resolved(Request(grid.source, tuple(point)).config())

@@ -1,0 +1,88 @@
+"""The manual's examples run, its links lead somewhere, and its derived pages are current."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from tools import ROOT, run_with_local_ray
+
+from envfactory import limits
+from envfactory.config import Request, read_config
+from envfactory.config.settings import Doubt
+from envfactory.stages import REGISTRY
+from envfactory.stages.params import choices
+from envfactory.sweeps.preflight import check_sweep
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "experiments/README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = ROOT / "experiments" / "examples"
+BRIEFLY = ["steps=64", "evaluation={episodes:1,times:1,max_steps:20}"]
+
+
+def run_command(cli, line):
+    """Runs are cut short, and sweeps are only checked."""
+    words = shlex.split(line, comments=True)[1:]
+    if words[0] == "sweep":
+        assert check_sweep(Request.of(*words[1:])).sweep.jobs
+        return
+    words, target = (words[:-2], words[-1]) if ">" in words else (words, None)
+    done = cli(*words, *(BRIEFLY if words[0] == "run" else []))
+    assert done.status == 0, f"{line}: {done.err}"
+    if target:
+        Path(target).write_text(done.out)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_page(page, cli, monkeypatch):
+    monkeypatch.setitem(REGISTRY, "reward", dict(REGISTRY["reward"]))  # CONTRIBUTING.md registers a stage
+    text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text):
+        if named := re.match(r"# (\S+\.(yaml|yml|py))\n", code):
+            Path(named[1]).write_text(code)
+            assert named[1] in ("ppo.yml", "tuned.yaml") or named[2] == "py" or read_config(named[1]).env
+        elif language == "python":
+            Path("example.py").write_text(code)
+            names = runpy.run_path("example.py", names, "__main__")
+        for line in re.findall(r"(?m)^envfactory .*", code) if language == "bash" else ():
+            run_command(cli, line)
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"))
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_derived_pages_are_current():
+    for path, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run `make docs`"
+
+
+def test_every_warning_and_limit_is_in_the_manual():
+    assert re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/warnings.md").read_text()) == choices(Doubt)
+    stated = (ROOT / "docs/configuration.md").read_text().partition("## Limits")[2]
+    units = {"FILE_BYTES": 2**10, "STACK_BYTES": 2**30}
+    for name in filter(str.isupper, vars(limits)):
+        assert f"{getattr(limits, name) // units.get(name, 1):,}" in stated
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "arguments", "printed"),
+    [
+        ("cleanrl_style.py", ["steps=2000"], "mean return"),
+        ("sb3_ppo.py", ["steps=1"], "return when deployed: -"),
+        ("minari_dataset.py", [], "episode 9: observations"),
+    ],
+)
+def test_example(name, arguments, printed, capsys, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", ".")
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(EXAMPLES / name)
+    assert printed in capsys.readouterr().out
+
+
+def test_ray_example(tmp_path):
+    printed = run_with_local_ray([sys.executable, EXAMPLES / "ray_workers.py"], tmp_path / "home")
+    assert f"observations seen: {4 * (1000 + 6)}" in printed
