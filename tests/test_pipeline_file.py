@@ -136,7 +136,7 @@ def test_a_kill_in_the_middle_of_save_leaves_the_previous_file(saved):
 
 
 def test_a_reader_never_meets_half_a_file(saved):
-    code = "import envfactory\np = envfactory.Pipeline.load('saved.safetensors')\nprint(flush=True)\nwhile 1: p.save('saved.safetensors')"
+    code = f"import envfactory\np = envfactory.Pipeline.load('{saved}')\nprint(flush=True)\nwhile 1: p.save('{saved}')"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as saver:
         saver.stdout.readline()
         try:

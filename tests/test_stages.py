@@ -203,7 +203,7 @@ def test_a_leaf_we_do_not_know_passes_through_or_is_refused():
     env = envfactory.make("env=MiniGrid-Empty-5x5-v0", "connectors.frame_stack={}", "num_envs=2", "backend=async")
     assert env.reset()[0]["mission"] == ("get to the green goal square",) * 2
     env.close()
-    with pytest.raises(ConfigError, match="mission.*select"):
+    with pytest.raises(ConfigError, match=r"mission.*select"):
         envfactory.make("env=MiniGrid-Empty-5x5-v0", "connectors=flat")
 
 

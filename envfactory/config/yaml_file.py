@@ -14,6 +14,7 @@ _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads 010 as 8, 1:30 as 90, and 1e6 and -.5 as text. We read numbers as they look.
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$")
 _FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$")
+_NO_BREAK_SPACE = "\u00a0"
 _DROPPED_TAGS = {_TAG + name for name in ("int", "float", "timestamp", "value")}
 
 
@@ -36,6 +37,8 @@ class _Loader(yaml.SafeLoader):
             raise _fault(f"nesting goes past the limit of {limits.NESTING} levels", mark)
         node: Any = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, yaml.ScalarNode) and node.style is None and _NO_BREAK_SPACE in node.value:
+            raise _fault(f"{node.value!r:.60} is not what it looks like", mark)
         if is_alias and id(node) not in self._extents:
             raise _fault("an alias stands inside its own anchor, and would expand for ever", mark)
         if not is_alias:
@@ -93,6 +96,8 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         mark: Any = error.problem_mark
         context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if _NO_BREAK_SPACE.encode() in text:
+            hint += " The file has no-break spaces, as text copied from a page does. Replace them with plain ones."
         raise ConfigError(f"{path}, line {mark.line + 1}: {error.problem}{context}.{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text[: error.position].count(b"\n") + 1

@@ -1,9 +1,8 @@
-"""Training and scoring."""
+"""A learner on an env, from a config to a full directory."""
 
+import contextlib
 import dataclasses
-import math
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,12 @@ from envfactory.advice.health import Health
 from envfactory.config import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.envs.attachment import attachment_of, derived_seed
-from envfactory.errors import DataError
 from envfactory.factory import build
 from envfactory.files import write_atomically
 from envfactory.learners import read_learner
 from envfactory.learners.evaluation import Evaluator
 from envfactory.runs import directory as files
+from envfactory.runs.curve import Curve
 from envfactory.versions import installed_versions
 
 POLICY_METADATA = {"format": "envfactory.policy", "version": "1"}
@@ -68,44 +67,9 @@ class Run:
         return result
 
     def train(self, on_progress: Callable[[int], None] = lambda steps: None) -> dict[str, Any]:
-        steps, times = self.config.steps, self.config.evaluation.times
-        evaluator, curve = Evaluator(self._env), []
-        taken, due, scoring = 0, steps / times, 0.0
-
-        def score() -> Any:
-            nonlocal scoring
-            started, found = time.perf_counter(), evaluator.score(self._learner.act)
-            if not math.isfinite(found.mean):
-                raise DataError(f"the mean return after {taken:,} steps is {found.mean}. Mend the env's reward.")
-            curve.append({"steps": taken, "mean_return": found.mean})
-            scoring += time.perf_counter() - started
-            return found
-
-        def progress(total: int) -> None:
-            nonlocal taken, due
-            taken = int(total)
-            on_progress(taken)
-            if due <= taken < steps:
-                score()
-                due = (taken * times // steps + 1) * steps / times
-
-        try:
-            started = time.perf_counter()
-            self._learner.learn(self._env, steps, progress)
-            seconds = time.perf_counter() - started - scoring
-            final = score()
-        finally:
-            evaluator.close()
+        with contextlib.closing(Evaluator(self._env)) as evaluator:
+            curve = Curve(self.config, lambda: evaluator.score(self._learner.act), on_progress)
+            self._learner.learn(self._env, self.config.steps, curve.advance)
+            measured = curve.finish()
         advice = [*self.doubts, *self._health.findings(self.config.silence)]
-        return {
-            "steps": taken,
-            "episodes": len(final.returns),
-            "mean_return": final.mean,
-            "returns": final.returns,
-            "returns_by_group": final.by_group,
-            "cut_off": final.cut_off,
-            "curve": curve,
-            "seconds": seconds,
-            "steps_per_second": taken / seconds,
-            "warnings": [dataclasses.asdict(one) for one in advice],
-        }
+        return measured | {"warnings": [dataclasses.asdict(one) for one in advice]}

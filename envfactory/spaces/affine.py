@@ -47,7 +47,7 @@ class Affine:
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
         """A new array. Every batch that one `Affine` is given must have the same dtype and rank."""
-        if batch.dtype is FLOAT16:
+        if batch.dtype == FLOAT16:
             batch = batch.astype(FLOAT32)
         out = empty(batch.shape, self._kernel_dtype)
         if self._kernel.call(batch, self._table, out) and self._refuses_nan:

@@ -79,7 +79,7 @@ class Flattener:
         out = zeros((len(found[0]), self._full_width), FLOAT32)
         for place, start, copy in self._dense:
             leaf = found[place]
-            copy.call(leaf.astype(FLOAT32) if leaf.dtype is FLOAT16 else leaf, out, start)
+            copy.call(leaf.astype(FLOAT32) if leaf.dtype == FLOAT16 else leaf, out, start)
         for place, first, sizes, columns, encode in self._categorical:
             row = encode.call(found[place], first, sizes, out, columns.start)
             if row >= 0:

@@ -217,6 +217,6 @@ def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequen
 
 def as_matrix(batch: np.ndarray) -> np.ndarray:
     """A leaf's batch as kernels take it: two-dimensional, and not float16, which Numba lacks."""
-    if batch.dtype is FLOAT16:
+    if batch.dtype == FLOAT16:
         batch = batch.astype(FLOAT32)
     return batch if batch.ndim == 2 else batch.reshape(len(batch), -1)

@@ -12,7 +12,7 @@ from typing import Any
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from envfactory.runs.directory import OK, UNFINISHED, read_result, write_result
 from envfactory.sweeps.directory import Job, Sweep, holding, job_directory
@@ -52,6 +52,7 @@ def launch(
             "PYTHONPATH": os.pathsep.join(sys.path),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         }
+        _allow_joining_ray(settings)
         callbacks = Callbacks(settings)
         launcher = Plugins.instance().instantiate_launcher(
             HydraContext(_Loader(), callbacks),  # type: ignore[arg-type]
@@ -72,6 +73,14 @@ def launch(
         finally:
             over.set()
             watcher.join()
+
+
+def _allow_joining_ray(settings: DictConfig) -> None:
+    """Hydra's launcher sizes Ray's object store unless told not to, and Ray refuses that for a running cluster."""
+    init = OmegaConf.select(settings, "hydra.launcher.ray.init")
+    if init and (init.get("address") or os.environ.get("RAY_ADDRESS") or "local") != "local":
+        with open_dict(init):
+            init.setdefault("object_store_memory", None)
 
 
 def _task(directory: Path, environment: dict[str, str], job: DictConfig) -> dict[str, Any]:

@@ -14,7 +14,8 @@ import envfactory
 config = envfactory.load_config("mujoco", "env=Pendulum-v1", "num_envs=4", "steps=100000", *sys.argv[1:])
 env = envfactory.make(config)
 evaluation = EvalCallback(envfactory.to_sb3(envfactory.make_eval(env)), eval_freq=5000)
-model = PPO("MlpPolicy", envfactory.to_sb3(env), n_steps=256, gamma=0.9, learning_rate=1e-3, seed=config.seed)
+settings = {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4}
+model = PPO("MlpPolicy", envfactory.to_sb3(env), seed=config.seed, **settings)
 model.learn(config.steps, evaluation)
 model.save("model.zip")
 env.pipeline.save("pipeline.safetensors")
