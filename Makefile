@@ -7,7 +7,7 @@ demo: .venv/.base
 	$(BIN)/envfactory sweep cartpole_no_velocity
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -q
+	$(BIN)/pytest -n 3 --dist loadfile -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

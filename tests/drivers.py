@@ -8,6 +8,8 @@ import tree
 from tapes import AGENTS, Episode, draw, stream_of
 
 import envfactory
+from envfactory.config.settings import check
+from envfactory.factory import build
 from envfactory.spaces import unbatch
 
 STEPS = 14
@@ -160,7 +162,7 @@ def drive_vector(env, notes):
 
 def make(adapter, config):
     tape = "Tape" if adapter in SINGLE else "TurnTapes" if adapter == "turn_based" else "ParallelTapes"
-    return envfactory.make({"env": f"tapes:{tape}", **(SINGLE | MANY)[adapter], **config})
+    return build(check({"env": f"tapes:{tape}", **(SINGLE | MANY)[adapter], **config}))  # with nothing to compose
 
 
 def drive(adapter, env):

@@ -1,7 +1,10 @@
 """Run by test_sharing.py, inside a network that has only the loopback."""
 
+import runpy
+
 import ray
 from test_sharing import CONFIG, Worker, assert_one_pass
+from tools import ROOT
 
 import envfactory
 
@@ -27,7 +30,7 @@ def everything(actors):
     return [one for seen in ray.get([actor.data.remote() for actor in actors]) for one in seen]
 
 
-ray.init(num_cpus=1, include_dashboard=False, object_store_memory=80_000_000)
+runpy.run_path(ROOT / "experiments/examples/ray_workers.py")  # starts the cluster, which is slow, for both
 hub, actors = envfactory.make(*CONFIG).pipeline, [Actor.remote(seed) for seed in range(4)]
 for _ in range(20):
     share(hub, actors)

@@ -13,6 +13,8 @@ import tree
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
+from envfactory.spaces.encoding import digest
+
 VECTOR = spaces.Box(-5, 5, (3,), np.float64)
 FORCE = spaces.Box(np.float32([-2, 0]), np.float32([2, 1]))
 LENGTHS = (3, 1, 5, 2)
@@ -23,10 +25,16 @@ def stream_of(env_index, agent=None):
     return 10 * env_index + (AGENTS.index(agent) if agent else 0)
 
 
+_SAMPLES = {}
+
+
 def draw(space, count, *key):
-    space = copy.deepcopy(space)
-    space.seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
-    return [space.sample() for _ in range(count)]
+    """The same values for an equal space and key. They come from a stock, since sampling is slow."""
+    if (name := digest(space)) not in _SAMPLES:
+        own = copy.deepcopy(space)
+        own.seed(0)
+        _SAMPLES[name] = [own.sample() for _ in range(31)]
+    return [_SAMPLES[name][hash((*key, place)) % 31] for place in range(count)]
 
 
 class Episode:

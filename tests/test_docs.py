@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tools import ROOT, run_with_local_ray
+from tools import ROOT
 
 from envfactory import limits
 from envfactory.config import Request, read_config
@@ -81,8 +81,3 @@ def test_example(name, arguments, printed, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(EXAMPLES / name)
     assert printed in capsys.readouterr().out
-
-
-def test_ray_example(tmp_path):
-    printed = run_with_local_ray([sys.executable, EXAMPLES / "ray_workers.py"], tmp_path / "home")
-    assert f"observations seen: {4 * (1000 + 6)}" in printed

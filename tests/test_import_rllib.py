@@ -4,7 +4,6 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from ray.rllib.env.wrappers.atari_wrappers import wrap_deepmind
 
 import envfactory
 from envfactory.config import Request
@@ -79,6 +78,8 @@ atari-ppo:
 
 
 def test_a_tuned_atari_example_gives_rllibs_frames(translate):
+    from ray.rllib.env.wrappers.atari_wrappers import wrap_deepmind  # slow, so not in every worker
+
     notes = translate(TUNED, "tuned.yaml").err
     assert "NOT translated, since it is code: env_to_module_connector" in notes and "lr, model.vf_share_layers" in notes
     assert (envfactory.load_config("imported.yaml").num_envs, stacks("rewards")) == (6, [["sign"]])

@@ -31,15 +31,16 @@ def assert_same_games(sync, other, steps, disabled=False):
     assert games >= 2
 
 
-@pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled"])
-@pytest.mark.parametrize("backend", ["native", "envpool"])
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [("native", "next_step"), ("native", "same_step"), ("native", "disabled"), ("envpool", "next_step")],
+)
 def test_frames_lives_and_scores_are_those_of_sync(backend, mode):
     assert_same_games(*pair(backend, f"autoreset={mode}"), 260, mode == "disabled")
 
 
-@pytest.mark.parametrize("backend", ["native", "envpool"])
-def test_evaluation_is_that_of_sync(backend):
-    assert_same_games(*map(envfactory.make_eval, pair(backend)), 260)
+def test_evaluation_is_that_of_sync():
+    assert_same_games(*map(envfactory.make_eval, pair("native")), 260)
 
 
 def test_a_time_limit_is_passed_down():

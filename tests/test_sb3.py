@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from tapes import VECTOR, Episode, stream_of
 from tools import assert_same, python
@@ -41,6 +42,16 @@ def test_attributes_and_methods_reach_the_chosen_envs():
     assert env.get_attr("gravity") == [9.8, 1.0, 9.8]
     assert env.env_method("get_wrapper_attr", "gravity", indices=[1, 2]) == [1.0, 9.8]
     assert not env.has_attr("action_masks")
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_with_no_stages_ppo_learns_the_very_weights_that_it_does_on_its_own_vec_env(mode):
+    ours = envfactory.to_sb3(envfactory.make("env=Pendulum-v1", "num_envs=2", f"autoreset={mode}"))
+    models = [
+        PPO("MlpPolicy", env, n_steps=224, n_epochs=1, seed=0).learn(448)
+        for env in (ours, make_vec_env("Pendulum-v1", 2))
+    ]
+    assert_same(*(model.policy.parameters_to_vector() for model in models))
 
 
 RELOAD = """

@@ -117,6 +117,7 @@ def test_processes_share_through_pipes(start_method):
     assert_same(statistics, hub.statistics())
 
 
-def test_ray_actors_share_and_one_may_die(tmp_path):
+def test_the_ray_example_runs_and_actors_share_even_if_one_dies(tmp_path):
     output = run_with_local_ray([sys.executable, ROOT / "tests" / "ray_actors.py"], tmp_path / "home")
+    assert f"observations seen: {4 * (1000 + 6)}" in output
     assert output.split()[-2:] == [str(4 * 201), str(4 * 201 + 3 * 10)]

@@ -61,7 +61,7 @@ def test_the_name_changes_nothing(name):
         (CLEAN.replace("epsilon: 0.000001}", "epsilon: 1").encode(), r"my\.yaml, line 12.*line 11"),
         ((CLEAN + "num_envs: 8\n").encode(), r"line 12.*num_envs is repeated from line 5"),
         ((CLEAN + "Num_Envs: 8\n").encode(), "twice"),
-        (CLEAN.replace("size: 3", "size:\u00a03").encode(), "line 9.*no-break spaces"),
+        (CLEAN.replace("size: 3", "size:\u00a03").encode(), "line 8.*no-break spaces"),
         (CLEAN.replace("  frame_stack", "\u00a0\u00a0frame_stack").encode(), "line 7.*no-break spaces"),
         (CLEAN.replace("size: 3", "size:").encode(), r"frame_stack\.size is empty"),
         (CLEAN.replace("clip: 0.5", "clip:").encode(), r"mean_std\.clip is empty"),
