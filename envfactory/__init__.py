@@ -7,7 +7,7 @@ from envfactory.errors import ConfigError, DataError, WorkerError
 
 if TYPE_CHECKING:
     from envfactory import spaces
-    from envfactory.config import load_config
+    from envfactory.config.load import load_config
     from envfactory.factory import make, make_eval
     from envfactory.interop import to_sb3
     from envfactory.learners import Learner
@@ -34,7 +34,7 @@ _HOMES = {
     "Learner": "learners",
     "Pipeline": "pipeline",
     "Stage": "stages",
-    "load_config": "config",
+    "load_config": "config.load",
     "make": "factory",
     "make_eval": "factory",
     "sync": "pipeline",

@@ -4,7 +4,9 @@ import contextlib
 from functools import partial
 from typing import Any
 
-from envfactory.config import Config, Source, read_config
+from envfactory.config.compose import Source
+from envfactory.config.load import read_config
+from envfactory.config.settings import Config
 from envfactory.envs.attachment import Attachment, attachment_of, derived_seed
 from envfactory.envs.backends import vectorize
 from envfactory.envs.maker import Maker

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from tapes import VECTOR, listed
 
 from envfactory.advice.doubts import doubts
-from envfactory.config import read_config
+from envfactory.config.load import read_config
 from envfactory.config.presets import options
 from envfactory.factory import plan_of
 from envfactory.runs.run import Run

@@ -10,7 +10,8 @@ import pytest
 from tools import ROOT
 
 from envfactory import limits
-from envfactory.config import Request, read_config
+from envfactory.config.compose import Request
+from envfactory.config.load import read_config
 from envfactory.config.settings import Doubt
 from envfactory.stages import REGISTRY
 from envfactory.stages.params import choices

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import envfactory
-from envfactory.config import Request
+from envfactory.config.compose import Request
 from envfactory.sweeps.grid import expand
 
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from tapes import LENGTHS, VECTOR, Episode
 
 from envfactory import Pipeline
-from envfactory.config import read_config
+from envfactory.config.load import read_config
 from envfactory.envs.attachment import derived_seed
 from envfactory.runs.run import Run
 
@@ -42,6 +42,7 @@ def test_it_runs_and_reports_by_group(cli, arguments, groups):
 def test_only_legal_moves_are_made(cli, caplog, learner):
     result = cli("run", "board_game", f"learner={learner}", "steps=1500", "--json").json
     assert "Illegal move" not in caplog.text
+    assert result["returns_by_agent"]["player_0"] == -result["returns_by_agent"]["player_1"]
     assert result["returns"] == [0] * 10  # an illegal move would cost 1 and pay the other nothing
 
 

@@ -9,7 +9,7 @@ import pytest
 from tools import ENVFACTORY, run_with_local_ray, wait_until
 
 from envfactory import ConfigError
-from envfactory.config import Request
+from envfactory.config.compose import Request
 from envfactory.files import new_directory
 from envfactory.sweeps.preflight import check_sweep
 

@@ -9,7 +9,7 @@ from hydra.plugins.completion_plugin import CompletionPlugin
 from omegaconf import DictConfig, OmegaConf
 
 from envfactory.cli import COMMANDS
-from envfactory.config import Request
+from envfactory.config.compose import Request
 from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options
 from envfactory.config.settings import Evaluation, Settings

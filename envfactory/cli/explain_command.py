@@ -12,7 +12,7 @@ from rich.text import Text
 from envfactory.advice.doubts import doubts
 from envfactory.advice.layout import Layout
 from envfactory.cli.output import Output, json_ready, table, warning
-from envfactory.config import read_config
+from envfactory.config.load import read_config
 from envfactory.errors import ConfigError
 from envfactory.factory import plan_of
 from envfactory.learners import read_learner

@@ -7,12 +7,14 @@ import dataclasses
 from rich.text import Text
 
 from envfactory.cli.output import Output, progress_bar, say, warning
-from envfactory.config import Request
+from envfactory.config.compose import Request
 from envfactory.config.hydra_settings import load_hydra, output_directory
 from envfactory.config.settings import check
 from envfactory.runs.directory import claim
 from envfactory.runs.run import Run
 from envfactory.runs.wording import number
+
+_MOST_SHOWN = 8
 
 
 def execute(options: argparse.Namespace) -> Output:
@@ -30,15 +32,20 @@ def execute(options: argparse.Namespace) -> Output:
     say(*map(warning, result["warnings"][len(run.doubts) :]))
 
     learner = run.config.learner.get("type") or run.config.learner["_target_"]
-    groups, returns = result["returns_by_group"], result["returns"]
+    returns = result["returns"]
     parts = [
         f"{config.env}, learner {learner}: {result['steps']:,} steps, {result['steps_per_second']:,.0f} a second",
         Text.assemble(
             ("mean return " + number(result["mean_return"]), "bold"),
             f" over {len(returns)} episodes, from {number(min(returns))} to {number(max(returns))} (raw rewards)",
         ),
-        *(f"  {name}: {number(value)}" for name, value in groups.items() if list(groups) != ["agent"]),
+        *(_by(what, result[f"returns_by_{what}"]) for what in ("group", "agent") if result["returns_by_agent"]),
         *([f"{result['cut_off']} of them were cut off at evaluation.max_steps"] if result["cut_off"] else []),
         f"saved in {directory}",
     ]
     return Output(result | {"directory": str(directory)}, parts)
+
+
+def _by(what: str, returns: dict[str, float]) -> str:
+    shown = [f"{name} {number(value)}" for name, value in returns.items()]
+    return f"  by {what}: " + ", ".join(shown[:_MOST_SHOWN]) + (", ..." if shown[_MOST_SHOWN:] else "")

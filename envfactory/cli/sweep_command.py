@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from envfactory.cli.output import Output, progress_bar, say, warning
-from envfactory.config import Request
+from envfactory.config.compose import Request
 from envfactory.config.hydra_settings import load_hydra, output_directory
 from envfactory.errors import ConfigError
 from envfactory.runs.directory import OK

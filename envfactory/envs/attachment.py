@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.plan import Plan

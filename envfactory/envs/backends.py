@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.workers import SupervisedVectorEnv
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs import simulators
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint

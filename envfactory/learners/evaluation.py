@@ -8,12 +8,14 @@ import numpy as np
 from envfactory.envs.attachment import attachment_of, derived_seed
 from envfactory.factory import make_eval
 from envfactory.learners.arena import Policy, arena_of
+from envfactory.pipeline.plan import SOLE_AGENT
 
 
 @dataclass(frozen=True)
 class Score:
     returns: list[float]  # of each episode; with many agents, the mean over those that played
     by_group: dict[str, float]
+    by_agent: dict[str, float]
     cut_off: int  # episodes that were stopped at `evaluation.max_steps`
 
     @property
@@ -43,7 +45,13 @@ class Evaluator:
             for name in dict.fromkeys(names)
             if (mine := played & (names == name)[:, None]).any()
         }
-        return Score((returns.sum(axis=0) / played.sum(axis=0).clip(1)).tolist(), by_group, int(cut_off.sum()))
+        by_agent = {
+            str(agent): float(earned[where].mean())
+            for agent, earned, where in zip(arena.groups, returns, played, strict=True)
+            if agent is not SOLE_AGENT and where.any()
+        }
+        each_episode = returns.sum(axis=0) / played.sum(axis=0).clip(1)
+        return Score(each_episode.tolist(), by_group, by_agent, int(cut_off.sum()))
 
     def _round(self, policy: Policy, first_episode: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns and presence by agent and env, and the envs that had not ended."""

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
-from omegaconf import OmegaConf
 
 from envfactory.errors import ConfigError, DataError, located, suggest
 from envfactory.pipeline import file, ledgers, offline
@@ -41,6 +40,8 @@ class Pipeline:
 
         The spaces are the env's, after its wrappers. For many agents, give two plain dicts of spaces by agent.
         """
+        from omegaconf import OmegaConf  # slow to import, and a deployed pipeline has no use for it
+
         if not isinstance(cfg, Mapping) or "defaults" in cfg:
             raise ConfigError(f"from_config takes a composed config, not {cfg!r:.60}. Pass it through load_config.")
         config: Any = OmegaConf.to_container(cfg, resolve=True) if OmegaConf.is_config(cfg) else cfg

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.errors import DataError
 from envfactory.learners.evaluation import Score
 
@@ -37,6 +37,7 @@ class Curve:
             "mean_return": final.mean,
             "returns": final.returns,
             "returns_by_group": final.by_group,
+            "returns_by_agent": final.by_agent,
             "cut_off": final.cut_off,
             "curve": self._points,
             "seconds": seconds,

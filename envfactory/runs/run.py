@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from envfactory.advice.doubts import doubts
 from envfactory.advice.health import Health
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.envs.attachment import attachment_of, derived_seed
 from envfactory.factory import build

@@ -9,7 +9,8 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
 from envfactory import limits
-from envfactory.config import Request, overrides
+from envfactory.config import overrides
+from envfactory.config.compose import Request
 from envfactory.config.layers import GROUPS
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.stages.params import spell

@@ -53,7 +53,7 @@ def _exit_with_supervisor() -> None:
 
 
 def _work(directory: Path) -> None:
-    from envfactory.config import read_config
+    from envfactory.config.load import read_config
     from envfactory.runs.run import Run
 
     config = read_config(directory / CONFIG)

@@ -4,7 +4,9 @@ import contextlib
 from dataclasses import dataclass
 
 from envfactory.advice import Advice
-from envfactory.config import Config, Request, overrides
+from envfactory.config import overrides
+from envfactory.config.compose import Request
+from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.errors import ConfigError
 from envfactory.runs.run import Run, resolved

@@ -42,8 +42,8 @@ def plot(results, path):
 
 
 def measure():
-    overhead = [(case, compare(case.make_ours(), case.make_theirs(), 0.2)) for case in cases.OVERHEAD]
-    whole = [(case, compare(case.make_ours(), case.make_theirs(), 1.0)) for case in cases.END_TO_END]
+    overhead = [(case, compare(case.make_ours(), case.make_theirs(), 0.07)) for case in cases.OVERHEAD]
+    whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END]
     seconds = scaling.start_up(9)
     bare = next(iter(seconds.values()))
     tables = {

@@ -4,7 +4,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-ROUNDS = 15
+ROUNDS = 45
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.maker import Maker
 from envfactory.envs.native.ale import AlePool
 from envfactory.envs.native.entry_point import from_entry_point

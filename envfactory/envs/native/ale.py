@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.native.pooled import Info
 from envfactory.envs.native.rules import AtariRules
 from envfactory.imports import require

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
 
 

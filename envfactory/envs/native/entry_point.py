@@ -7,7 +7,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.attachment import derived_seed
 from envfactory.envs.backends import autoreset_mode
 from envfactory.envs.maker import Maker

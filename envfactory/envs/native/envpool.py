@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.attachment import env_seeds
 from envfactory.envs.maker import Maker
 from envfactory.envs.native.base import refusal

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.backends import autoreset_mode
 from envfactory.envs.native.base import OneSimulator
 from envfactory.envs.native.rules import Lives

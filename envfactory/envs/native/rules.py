@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from envfactory.config import Config
+from envfactory.config.settings import Config
 from envfactory.envs.maker import Maker
 from envfactory.envs.native.base import refusal
 from envfactory.stages.wrappers.atari import has_fire
