@@ -94,6 +94,17 @@ def test_a_tuned_atari_example_gives_rllibs_frames(translate):
         np.testing.assert_allclose(np.int16(ours.step(2)[0]), theirs.step(2)[0], atol=1)
 
 
+def test_a_whole_config_as_rllib_dumps_it(translate):
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    config = PPOConfig().environment("Pendulum-v1", clip_rewards=2.0)
+    config.env_runners(observation_filter="MeanStdFilter", num_env_runners=3, env_to_module_connector=print)
+    done = translate(json.dumps(config.to_dict(), default=str))
+    assert "NOT translated, since it is code: _env_to_module_connector." in done.err
+    assert stacks("connectors", "filters", "rewards", "actions") == [["flatten"], ["mean_std"], ["clip"], ["unsquash"]]
+    assert envfactory.load_config("imported.yaml").num_envs == 3
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

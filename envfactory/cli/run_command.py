@@ -37,7 +37,8 @@ def execute(options: argparse.Namespace) -> Output:
         f"{config.env}, learner {learner}: {result['steps']:,} steps, {result['steps_per_second']:,.0f} a second",
         Text.assemble(
             ("mean return " + number(result["mean_return"]), "bold"),
-            f" over {len(returns)} episodes, from {number(min(returns))} to {number(max(returns))} (raw rewards)",
+            f" over {len(returns)} episode{'s' * (len(returns) > 1)}, ",
+            f"from {number(min(returns))} to {number(max(returns))} (raw rewards)",
         ),
         *(_by(what, result[f"returns_by_{what}"]) for what in ("group", "agent") if result["returns_by_agent"]),
         *([f"{result['cut_off']} of them were cut off at evaluation.max_steps"] if result["cut_off"] else []),

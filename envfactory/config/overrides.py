@@ -15,7 +15,7 @@ from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import ORDER
 
 # Text that Hydra's grammar would want quoted, but that can only be one plain value: a path with accents, say.
-_PLAIN_TEXT = re.compile(r"(?P<key>[\w.+/@-]+)=(?P<value>(?![a-z_]+\()[^,\[\]{}'\"][^,\[\]{}\"]*)")
+_PLAIN_TEXT = re.compile(r"(?P<key>[\w.+/@-]+)=(?P<value>(?![a-z_]+\()[^,\[\]{}'\"][^,{}\"]*)")
 
 
 def parse(line: str, loader: Any = None) -> Override:

@@ -16,6 +16,7 @@ _KEYS = (
     "env_config",
     "model",
     "is_atari",
+    "_is_atari",
     "preprocessor_pref",
     "_disable_preprocessor_api",
     "observation_filter",
@@ -35,6 +36,7 @@ _KEYS = (
     "num_cpus_per_worker",
     "num_gpus_per_worker",
 )
+_RETIRED = ("horizon", "num_workers", "num_rollout_workers", "num_envs_per_worker")
 _MODEL_KEYS = ("dim", "framestack", "_disable_preprocessor_api")
 _CODE = ("env_to_module_connector", "module_to_env_connector", "custom_preprocessor")
 _Filter = Literal["NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"]
@@ -45,9 +47,12 @@ def import_rllib(path: Path) -> Imported:
     imported = Imported(f"From {path.name}, an RLlib config.")
     with located(path):
         config = Section(_algorithm_config(written), _KEYS)
+        for key in _RETIRED:
+            if config.left.get(key) == -1:  # how `to_dict` writes a setting that is no longer in use
+                del config.left[key]
         model = Section(config.left.pop("model", None), _MODEL_KEYS, "model")
         _read_env(config, imported)
-        atari = config.take("is_atari", bool | None)
+        atari = config.take("is_atari", bool | None, config.take("_is_atari", bool | None))
         atari = is_atari(imported.settings["env"]) if atari is None else atari
         _read_observations(config, model, atari, imported)
         _read_rewards_and_actions(config, atari, imported)

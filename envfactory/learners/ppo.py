@@ -1,6 +1,5 @@
 """Stable-Baselines3's PPO."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from envfactory.spaces.structure import ACTION_MASK
 from envfactory.stages.params import param, read_arguments
 
 _SET_BY_US = ("policy", "env", "seed")
+_SMALLEST_CNN_SIDE = 36
 
 
 class Ppo(Learner, name="ppo"):
@@ -36,10 +36,11 @@ class Ppo(Learner, name="ppo"):
         if taken := [name for name in _SET_BY_US if name in arguments]:
             raise ConfigError(f"learner.kwargs.{taken[0]} is set from the config. Set seed, env or learner.policy.")
         is_image = isinstance(space, spaces.Box) and len(space.shape) == 3 and content_kind("", space) == "image"
+        is_image = is_image and sorted(space.shape)[1] >= _SMALLEST_CNN_SIDE
         fitting = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if is_image else "MlpPolicy"
         policy = self.policy or fitting
         # A GPU only slows a small network down.
-        device = inspect.signature(ppo).parameters["device"].default if is_image else "cpu"
+        device = "auto" if is_image else "cpu"
         try:
             self._model = ppo(policy, rows, seed=seed, **{"device": device} | arguments)
         except (AssertionError, ValueError, TypeError, NotImplementedError, RuntimeError) as error:

@@ -54,7 +54,7 @@ class Flattener:
             if not is_array(leaf):
                 raise ConfigError(
                     f"{name} is a {kind_name(leaf)}, which has no fixed size in numbers. "
-                    "Remove it first with a select stage, such as connectors.select.drop=[name]."
+                    f"Remove it first with a select stage, such as connectors.select.drop=[{name.split('.')[0]}]."
                 )
             low, high = (np.ravel(bound) for bound in bounds(leaf))
             one_hot = isinstance(leaf, self.ONE_HOT)
