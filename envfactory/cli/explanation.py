@@ -3,26 +3,29 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rich.padding import Padding
+from rich.table import Column, Table
 from rich.text import Text
 
-from envfactory.cli.output import table, warning
+from envfactory.cli.output import warning
 from envfactory.stages.params import spell
 
 Facts = dict[str, Any]
 _MOST_COLUMNS_SHOWN = 32
+_NAME_WIDTH = 24
 
 
 def draw(facts: Facts) -> Iterator[Any]:
     yield _heading(facts)
     if facts["wrappers"]:
-        made = table("stage", "parameters", "", title="Stages" if facts.get("imports") else "Wrappers, innermost first")
-        for stage in facts["wrappers"]:
-            made.add_row(Text(stage["path"], "cyan"), _parameters(stage), Text(stage["summary"], "dim"))
-        yield made
+        rows = [
+            (Text(one["path"], "cyan"), _lines(Text(one["summary"]), _parameters(one))) for one in facts["wrappers"]
+        ]
+        yield from _section("Stages" if facts.get("imports") else "Wrappers, innermost first", rows)
     for group in facts["groups"]:
         if group["agents"] or len(facts["groups"]) > 1:
             members = ", ".join(map(str, group["agents"])) or "for a central critic"
-            yield Text.assemble((f"Group {group['name']}", "bold magenta"), f": {members}")
+            yield Text.assemble((f"Group {group['name']}", "bold magenta"), f": {members}\n")
         yield from _draw_group(group)
     if facts.get("imports"):
         yield f"Loading this file imports {', '.join(facts['imports'])}, and so needs trust=True."
@@ -39,6 +42,18 @@ def _heading(facts: Facts) -> Text:
     return Text.assemble((facts.get("env") or facts["file"], "bold"), *(f"\n  {note}" for note in notes), "\n")
 
 
+def _section(title: str, rows: list[tuple[Text, Text]]) -> Iterator[Any]:
+    grid = Table.grid(Column(no_wrap=True, min_width=_NAME_WIDTH), Column(overflow="fold"), padding=(0, 2))
+    for row in rows:
+        grid.add_row(*row)
+    yield Text(title, "bold")
+    yield Padding(grid, (0, 0, 1, 2), expand=False)
+
+
+def _lines(*lines: Text) -> Text:
+    return Text("\n").join(line for line in lines if line)
+
+
 def _parameters(stage: Facts) -> Text:
     return Text(" ").join(
         Text(f"{key}={spell(value)}", "green" if key in stage["changed"] else "dim")
@@ -47,31 +62,33 @@ def _parameters(stage: Facts) -> Text:
 
 
 def _draw_group(group: Facts) -> Iterator[Any]:
-    made = table("", "stage", "parameters", "gives")
-    flows = [
-        ("observation", "env", group["raw_observation_space"], group["observations"], "policy"),
-        ("reward", "env", "raw", group["rewards"], "policy"),
-        ("action", "policy", group["action_space"], group["actions"], "env"),
-    ]
-    for flow, source, given, steps, target in flows if group["action_space"] else flows[:1]:
-        made.add_row(Text(flow, "bold"), Text(f"from the {source}", "italic"), "", given)
-        for step in steps:
-            space = (
-                Text("(nothing to do here)", "dim") if step["idle"] else step["space"].replace("float64[]", "a number")
-            )
-            made.add_row("", Text(f"↓ {step['path']}", "cyan"), _parameters(step), space)
-        made.add_row("", Text(f"to the {target}{'' if steps else ', as it is'}", "italic"), "", "", end_section=True)
-    yield made
+    yield from _flow("Observation", "env", group["raw_observation_space"], group["observations"], "policy")
     for name, parts in group["layout"].items():
-        made = table(">columns", "hold", "", title=f"Layout of {name or 'the observation'}")
-        for part in parts[:_MOST_COLUMNS_SHOWN]:
-            made.add_row(f"{part['start']}:{part['stop']}", part["name"], Text(part["kind"], "dim"))
-        if len(parts) > _MOST_COLUMNS_SHOWN:
-            made.add_row("…", f"{len(parts) - _MOST_COLUMNS_SHOWN} more, in --json")
-        yield made
-    if group["statistics"]:
-        made = table("stage", ">samples", ">mean", ">deviation", title="Statistics")
-        for path, found in group["statistics"].items():
-            spans = (" to ".join(dict.fromkeys(f"{end:.4g}" for end in found[key])) for key in ("mean", "deviation"))
-            made.add_row(Text(path, "cyan"), f"{found['count']:,}", *spans)
-        yield made
+        rows = [
+            (Text(f"{part['start']}:{part['stop']}"), Text.assemble(part["name"], (f"  {part['kind']}", "dim")))
+            for part in parts[:_MOST_COLUMNS_SHOWN]
+        ]
+        more = [(Text("…"), Text(f"{len(parts) - len(rows)} more, in --json"))] if len(parts) > len(rows) else []
+        yield from _section(f"Columns of {name or 'the observation'}", rows + more)
+    if group["action_space"]:
+        yield from _flow("Reward", "env", "a number", group["rewards"], "policy")
+        yield from _flow("Action", "policy", group["action_space"], group["actions"], "env")
+    if statistics := group["statistics"]:
+        yield from _section("Statistics", [(Text(path, "cyan"), _spread(found)) for path, found in statistics.items()])
+
+
+def _flow(title: str, source: str, given: str, steps: list[Facts], target: str) -> Iterator[Any]:
+    rows = [(Text(f"from the {source}", "italic"), Text(given))]
+    for step in steps:
+        space = (
+            Text("changes nothing here", "dim")
+            if step["idle"]
+            else Text(step["space"].replace("float64[]", "a number"))
+        )
+        rows.append((Text(f"↓ {step['path']}", "cyan"), _lines(space, _parameters(step))))
+    yield from _section(title, [*rows, (Text(f"to the {target}", "italic"), Text("" if steps else "as it is", "dim"))])
+
+
+def _spread(found: Facts) -> Text:
+    mean, deviation = (" to ".join(dict.fromkeys(f"{end:.4g}" for end in found[key])) for key in ("mean", "deviation"))
+    return Text(f"{found['count']:,} samples, mean {mean}, deviation {deviation}")

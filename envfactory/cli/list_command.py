@@ -20,17 +20,19 @@ def execute(arguments: argparse.Namespace) -> Output:
     groups = {
         group: {name: summary(path) for name, path in options(group).items()} for group in ("experiment", *GROUPS)
     }
-    experiments = table("name", "", title="Experiments: envfactory run NAME")
+    experiments = table("<name", "", title="Experiments: envfactory run NAME")
     for name, text in groups["experiment"].items():
         experiments.add_row(Text(name, "cyan"), text)
     choices = table("group", "options", title="Options: GROUP=OPTION")
     for group in GROUPS:
         choices.add_row(Text(group, "cyan"), ", ".join(groups[group]))
-    stages = table("in", "name", "parameters", "", title="Stages and learners: STACK.NAME.PARAMETER=VALUE")
+    stages = table("<in", "<name", "", title="Stages and learners: STACK.NAME.PARAMETER=VALUE")
     for family, entries in catalogue().items():
         for place, entry in enumerate(entries):
             home = "" if place else "\n".join(entry.homes[:2])
-            stages.add_row(home, Text(entry.name, "cyan"), _parameters(entry), entry.summary)
+            stages.add_row(
+                home, Text(entry.name, "cyan"), Text("\n").join(filter(None, [Text(entry.summary), _parameters(entry)]))
+            )
         if family != "learner":
             stages.add_section()
     data = {

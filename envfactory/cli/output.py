@@ -44,10 +44,17 @@ def say(*parts: Any) -> None:
 
 
 def table(*columns: str, title: str | None = None) -> Table:
-    """A column whose name starts with `>` is set to the right."""
-    made = Table(box=box.SIMPLE_HEAD, title=title and Text(title, "bold"), title_justify="left", pad_edge=False)
+    """A column whose name starts with `<` or `>` is set to that side, and never wraps."""
+    made = Table(
+        box=box.SIMPLE_HEAD,
+        title=title and Text(title, "bold"),
+        title_justify="left",
+        pad_edge=False,
+        collapse_padding=True,
+    )
     for name in columns:
-        made.add_column(Text(name.lstrip(">")), justify="right" if name.startswith(">") else "left", overflow="fold")
+        justify: Any = "right" if name.startswith(">") else "left"
+        made.add_column(Text(name.lstrip("><")), justify=justify, overflow="fold", no_wrap=name.startswith((">", "<")))
     return made
 
 

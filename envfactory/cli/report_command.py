@@ -60,20 +60,21 @@ def _facts(ranking: Ranking, variant: Variant) -> dict[str, Any]:
     }
 
 
+def _by_group(variant: Variant) -> list[str]:
+    return [f"  {name}: {number(value)}" for name, value in variant.by_group.items() if len(variant.by_group) > 1]
+
+
 def _table(ranking: Ranking) -> Any:
-    groups = list(ranking.variants[0].by_group) if len(ranking.variants[0].by_group) > 1 else []
-    figures = ["IQM", f"{CONFIDENCE:.0%} interval", "mean", *groups, "seeds", "steps/s"]
-    made = table(">#", "variant", *(f">{name}" for name in figures), "", title=f"Raw returns on {ranking.env}")
+    figures = ["IQM", f"{CONFIDENCE:.0%} interval", "mean", "seeds"]
+    made = table(">#", "variant", *(f">{name}" for name in figures), "<", title=f"Raw returns on {ranking.env}")
     for rank, variant in enumerate(ranking.variants, 1):
         made.add_row(
             str(rank),
-            variant.name,
+            "\n".join([*variant.short_name, *_by_group(variant)]),
             number(variant.score),
             " to ".join(map(number, variant.interval or ())),
             number(variant.returns.mean()),
-            *(number(variant.by_group[name]) if name in variant.by_group else "" for name in groups),
             str(len(variant.finished)),
-            number(variant.steps_per_second),
             ranking.standing(variant),
             style="bold" if rank == 1 else None,
         )

@@ -50,14 +50,7 @@ def _svg(figure: Figure) -> bytes:
 
 
 def _names(variants: list[Variant], separator: str) -> list[str]:
-    """With the keys cut to their last two words, where that leaves no doubt."""
-    keys = list(variants[0].jobs[0].swept)
-    short = [".".join(key.split(".")[-2:]) for key in keys]
-    short = short if len(set(short)) == len(keys) else keys
-    parts = [
-        [f"{key}={value}" for key, value in zip(short, one.jobs[0].swept.values(), strict=True)] for one in variants
-    ]
-    return [separator.join(map(_cut, part)) or one.name for part, one in zip(parts, variants, strict=True)]
+    return [separator.join(map(_cut, variant.short_name)) for variant in variants]
 
 
 def _cut(text: str) -> str:

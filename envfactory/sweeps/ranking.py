@@ -45,6 +45,15 @@ class Variant:
     def name(self) -> str:
         return label(self.jobs[0].swept)
 
+    @property
+    def short_name(self) -> list[str]:
+        """Each swept setting, with the keys cut to their last two words where that leaves no doubt."""
+        swept = self.jobs[0].swept
+        short = {".".join(key.split(".")[-2:]): value for key, value in swept.items()}
+        return [label({key: value}) for key, value in (short if len(short) == len(swept) else swept).items()] or [
+            self.name
+        ]
+
     @cached_property
     def returns(self) -> np.ndarray:
         return np.array([result["mean_return"] for result in self.finished])
