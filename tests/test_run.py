@@ -29,6 +29,7 @@ SHORT = "steps=200", "evaluation={episodes:2,times:1,max_steps:300}"
         ),
         (["mpe", "env=mpe/simple_speaker_listener-v4", "learner=ars"], ["speaker", "listener"]),
         (["tag_entities"], ["agent"]),
+        (["cartpole_no_velocity", "learner=ppo", "learner.kwargs={n_steps:8,n_epochs:1}"], ["agent"]),
         (["env=tapes:Latecomer", "num_envs=2", "autoreset=same_step", "learner=ars"], ["early+late"]),
         (["mpe", "learner=ppo", "learner.kwargs={n_steps:32,batch_size:32,n_epochs:1}"], ["agent"]),
     ],

@@ -109,6 +109,7 @@ def test_hydras_grammar():
 
 def test_a_file_declares_a_sweep_and_the_command_line_narrows_it():
     assert swept("hopper_normalization", "seed=7") == [("none", 7), ("mean_std", 7)]
+    assert swept("cartpole_no_velocity", "connectors=none,flat", "seed=7") == [("none", 7), ("flat", 7)]
 
 
 def test_variants_that_come_out_the_same_are_named_and_run_once():

@@ -26,6 +26,8 @@ class Turn:
 class Learner(Declared):
     """Subclass this for a learner of your own. Annotated class attributes are its parameters."""
 
+    _resets_each_env = False  # needs a vector env that can reset some of its envs
+
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
         if name:

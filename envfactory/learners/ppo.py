@@ -27,6 +27,8 @@ class Ppo(Learner, name="ppo"):
     policy: str | None = param("null picks MlpPolicy, CnnPolicy or MultiInputPolicy by the space", default=None)
     kwargs: dict[str, Any] | None = param("PPO's own arguments, as in `learner.kwargs.n_steps=256`", default=None)
 
+    _resets_each_env = True
+
     def setup(self, env: Any, seed: int | None) -> None:
         ppo, rows = require("stable_baselines3").PPO, to_sb3(env)
         space = rows.observation_space

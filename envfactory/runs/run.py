@@ -39,6 +39,11 @@ class Run:
         self.config, self._health = resolved(config), Health()
         self._learner = read_learner(self.config.learner)[0]
         self._env = build(self.config, watcher=self._health.watch)
+        if self._learner._resets_each_env and not getattr(self._env, "resets_partly", True):
+            # The config means the same on sync, and config.yaml will say that it ran there.
+            self.close()
+            self.config = self.config.replace(backend="sync")
+            self._env = build(self.config, watcher=self._health.watch)
         try:
             self._learner.setup(self._env, derived_seed(config.seed, "learner"))
             self.doubts = doubts(attachment_of(self._env).plan, config.silence)

@@ -40,7 +40,7 @@ class _Options:
 
 
 def expand(request: Request) -> Grid:
-    """The file's `hydra.sweeper.params` come first, and an override of the same key replaces one."""
+    """The file's `hydra.sweeper.params` come first, and an override of the same key, or its parent, replaces one."""
     options = _Options(request)
     typed = [overrides.parse(line, options) for line in request.overrides]
     for_files = [
@@ -57,7 +57,8 @@ def expand(request: Request) -> Grid:
     keys = [one.key_or_group for one in typed]
     if repeated := [one for one in typed if one.is_sweep_override() and keys.count(one.key_or_group) > 1]:
         raise ConfigError(f"{repeated[0].key_or_group} is swept, and set again. Give all its values in one override.")
-    everything = [*(one for one in declared if one.key_or_group not in keys), *typed]
+    replaced = tuple(f"{key}." for key in keys)
+    everything = [*(one for one in declared if not f"{one.key_or_group}.".startswith(replaced)), *typed]
     sizes = {one.key_or_group: _size(one) for one in everything if one.is_sweep_override()}
     if math.prod(sizes.values()) > limits.SWEEP_JOBS:
         raise ConfigError(

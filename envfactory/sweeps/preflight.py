@@ -35,7 +35,7 @@ def check_sweep(request: Request) -> Checked:
     mistakes: dict[str, str] = {}
     for point in grid.points:
         values = dict(line.lstrip("+").partition("=")[::2] for line in point)
-        swept = {key: _FLAGS.get(values[key], values[key]) for key in grid.swept if key != "seed"}
+        swept = {key: _FLAGS.get(values[key], values[key]) for key in grid.swept if key.lower() != "seed"}
         name = label(swept)
         try:
             config = resolved(Request(grid.source, tuple(point)).config())
