@@ -68,9 +68,8 @@ def output_directory(
             {**without_blanks(dict(config)), "hydra": settings.hydra}, flags={"allow_objects": True}
         )
         whole.hydra.job.override_dirname = ",".join(sorted(line for line in typed if not line.startswith("hydra")))
-        return Path(str(whole.hydra[mode].dir)).expanduser().absolute(), "${now:" in str(
-            _written(settings, f"{mode}.dir")
-        )
+        directory = Path(str(whole.hydra[mode].dir)).expanduser().absolute()
+    return directory, "${now:" in str(_written(settings, f"{mode}.dir"))
 
 
 @contextmanager
