@@ -1,6 +1,7 @@
 """The errors we raise, and the wording they share."""
 
 import difflib
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -43,6 +44,15 @@ def suggest(name: object, known: Iterable[object]) -> str:
     if len(names) > _MOST_NAMES_LISTED:
         return "Check the spelling."
     return f"Choose from: {', '.join(names.values())}." if names else "There are none to choose from."
+
+
+def exit_status(code: int | None) -> str:
+    return f"exit code {code}" + (f" ({signal.strsignal(-code)})" if code and code < 0 else "")
+
+
+def printable(text: str) -> str:
+    """With a space for each line break or control character."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 @contextmanager

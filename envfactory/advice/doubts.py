@@ -14,6 +14,7 @@ from envfactory.stages.normalize import MeanStd
 from envfactory.stages.params import spell
 from envfactory.stages.rewards import ClipReward
 from envfactory.stages.spec import Spec
+from envfactory.stages.wrappers.base import limit_when_skipping
 
 _TIGHT_REWARD_CLIP = 5  # normalised rewards pass this seldom, so a wider clip only catches outliers
 _LIMIT_IN_FRAMES = 100_000  # Atari's usual limit is 108,000 frames; nobody means that many steps
@@ -53,7 +54,7 @@ def _frame_limits(wrappers: Sequence[Spec]) -> Iterator[Advice]:
         if skip > 1 and steps < _LIMIT_IN_FRAMES:
             reason = (
                 f"{limit.path} is inside {skipping.path}, so it counts frames: "
-                f"episodes end after {-(-steps // skip):,} agent steps, not {steps:,}."
+                f"episodes end after {limit_when_skipping(steps, skip):,} agent steps, not {steps:,}."
             )
             yield Advice("time_limit_counts_frames", reason, _move(limit, "after", skipping))
 

@@ -78,7 +78,7 @@ class Layout:
                 continue
             known, name = before.get(path, before.get(()) if path == ("obs",) else None), dotted(path) or "observation"
             if known is not None and known.shape != leaf.shape and isinstance(stage, FrameStack):
-                known = stage.arrange(np.broadcast_to(known, (1, stage.size, *known.shape)))[0]
+                known = stage.repeated(known)
             if known is not None and known.shape != leaf.shape:
                 known = np.broadcast_to(known.flat[0], leaf.shape) if known.size and np.ptp(known) == 0 else None
             after[path] = self._new(name, content_kind(name, leaf), leaf.shape) if known is None else known

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -102,7 +101,7 @@ def _dispatch(words: Sequence[str]) -> int:
     with _only_ours_on_stdout():
         output = importlib.import_module(f"envfactory.cli.{options.command}_command").execute(options)
     if "json" in options:
-        print(json.dumps(output.data, indent=1, default=str))
+        output.show_json()
     else:
         output.show()
     return output.status

@@ -9,7 +9,7 @@ import tree
 from envfactory.advice.doubts import doubts
 from envfactory.advice.layout import Layout
 from envfactory.cli.explanation import Facts, draw
-from envfactory.cli.output import Output, json_ready
+from envfactory.cli.output import Output
 from envfactory.config.load import read_config
 from envfactory.errors import ConfigError
 from envfactory.factory import plan_of
@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> Output:
         facts = _of_file(words[0])
     else:
         facts = _of_config(words)
-    return Output(json_ready(facts), list(draw(facts)))
+    return Output(facts, list(draw(facts)))
 
 
 def _of_config(words: list[str]) -> Facts:

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from envfactory.cli.output import warning
+from envfactory.cli.output import lines, warning
 from envfactory.stages.params import spell
 
 Facts = dict[str, Any]
@@ -18,9 +18,7 @@ _NAME_WIDTH = 24
 def draw(facts: Facts) -> Iterator[Any]:
     yield _heading(facts)
     if facts["wrappers"]:
-        rows = [
-            (Text(one["path"], "cyan"), _lines(Text(one["summary"]), _parameters(one))) for one in facts["wrappers"]
-        ]
+        rows = [(Text(one["path"], "cyan"), lines(Text(one["summary"]), _parameters(one))) for one in facts["wrappers"]]
         yield from _section("Stages" if facts.get("imports") else "Wrappers, innermost first", rows)
     for group in facts["groups"]:
         if group["agents"] or len(facts["groups"]) > 1:
@@ -48,10 +46,6 @@ def _section(title: str, rows: list[tuple[Text, Text]]) -> Iterator[Any]:
         grid.add_row(*row)
     yield Text(title, "bold")
     yield Padding(grid, (0, 0, 1, 2), expand=False)
-
-
-def _lines(*lines: Text) -> Text:
-    return Text("\n").join(line for line in lines if line)
 
 
 def _parameters(stage: Facts) -> Text:
@@ -85,7 +79,7 @@ def _flow(title: str, source: str, given: str, steps: list[Facts], target: str) 
             if step["idle"]
             else Text(step["space"].replace("float64[]", "a number"))
         )
-        rows.append((Text(f"↓ {step['path']}", "cyan"), _lines(space, _parameters(step))))
+        rows.append((Text(f"↓ {step['path']}", "cyan"), lines(space, _parameters(step))))
     yield from _section(title, [*rows, (Text(f"to the {target}", "italic"), Text("" if steps else "as it is", "dim"))])
 
 

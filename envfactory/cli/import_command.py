@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from envfactory.cli.output import Output, json_ready, say
+from envfactory.cli.output import Output, say
 from envfactory.interop.rllib import import_rllib
 from envfactory.interop.zoo import import_zoo
 
@@ -12,4 +12,4 @@ def execute(options: argparse.Namespace) -> Output:
     path = Path(options.file).expanduser()
     imported = import_zoo(path, options.env) if options.tool == "zoo" else import_rllib(path)
     say(*(f"note: {note}" for note in imported.notes))
-    return Output({"config": json_ready(imported.config), "notes": imported.notes}, imported.as_yaml())
+    return Output({"config": imported.config, "notes": imported.notes}, imported.as_yaml())

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from envfactory.cli.output import Output, json_ready, table
+from envfactory.cli.output import Output, lines, table
 from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options, summary
 from envfactory.reference.catalogue import Entry, catalogue
@@ -16,7 +16,8 @@ from envfactory.stages.params import spell
 
 def execute(arguments: argparse.Namespace) -> Output:
     if arguments.schema:
-        return Output(schema(), json.dumps(schema(), indent=1) + "\n")
+        document = schema()
+        return Output(document, json.dumps(document, indent=1) + "\n")
     groups = {
         group: {name: summary(path) for name, path in options(group).items()} for group in ("experiment", *GROUPS)
     }
@@ -30,9 +31,7 @@ def execute(arguments: argparse.Namespace) -> Output:
     for family, entries in catalogue().items():
         for place, entry in enumerate(entries):
             home = "" if place else "\n".join(entry.homes[:2])
-            stages.add_row(
-                home, Text(entry.name, "cyan"), Text("\n").join(filter(None, [Text(entry.summary), _parameters(entry)]))
-            )
+            stages.add_row(home, Text(entry.name, "cyan"), lines(Text(entry.summary), _parameters(entry)))
         if family != "learner":
             stages.add_section()
     data = {
@@ -40,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> Output:
         "options": groups,
         "stages": {family: {entry.name: _facts(entry) for entry in entries} for family, entries in catalogue().items()},
     }
-    return Output(json_ready(data), [experiments, choices, stages])
+    return Output(data, [experiments, choices, stages])
 
 
 def _parameters(entry: Entry) -> Text:

@@ -1,5 +1,6 @@
 """What commands print. Everything is `Text`, so that nothing a user wrote is read as markup."""
 
+import json
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +29,9 @@ class Output:
     data: Any  # for --json
     parts: Sequence[Any] | str  # a string is printed exactly as it is
     status: int = 0
+
+    def show_json(self) -> None:
+        print(json.dumps(_json_ready(self.data), indent=1, default=str))
 
     def show(self) -> None:
         if isinstance(self.parts, str):
@@ -58,6 +62,10 @@ def table(*columns: str, title: str | None = None) -> Table:
     return made
 
 
+def lines(*texts: Text) -> Text:
+    return Text("\n").join(text for text in texts if text)
+
+
 def warning(advice: Mapping[str, Any], about: str = "") -> Text:
     fix = f"To fix it: {shlex.join(advice['fix'])}\n  " if advice["fix"] else ""
     silence = shlex.quote(f"silence=[{advice['name']}]")
@@ -69,12 +77,12 @@ def warning(advice: Mapping[str, Any], about: str = "") -> Text:
     )
 
 
-def json_ready(value: Any) -> Any:
+def _json_ready(value: Any) -> Any:
     """JSON has no infinity."""
     if isinstance(value, dict):
-        return {str(key): json_ready(item) for key, item in value.items()}
+        return {str(key): _json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [json_ready(item) for item in value]
+        return [_json_ready(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -16,7 +16,7 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import write_to_shared_memory
 
-from envfactory.errors import WorkerError
+from envfactory.errors import WorkerError, exit_status
 from envfactory.spaces.structure import Space, is_array, leaves
 
 _CLOSING_SECONDS = 5.0  # for envs to close by themselves, and finish a video, say
@@ -109,9 +109,7 @@ class _Guarded:
                 result, succeeded = self.pipe.recv()
                 return (result, True) if succeeded else self._owner.fail(self._index, f"raised:\n{result}")
         self._process.join(_DYING_SECONDS)
-        code = self._process.exitcode
-        cause = f" ({signal.strsignal(-code)})" if code and code < 0 else ""
-        return self._owner.fail(self._index, f"died with exit code {code}{cause}.")
+        return self._owner.fail(self._index, f"died with {exit_status(self._process.exitcode)}.")
 
 
 class _NoSuchAttribute(Exception):

@@ -10,7 +10,7 @@ from typing import Any
 
 from envfactory.config.yaml_file import as_yaml, escaped
 from envfactory.envs import simulators
-from envfactory.errors import ConfigError
+from envfactory.errors import ConfigError, printable
 from envfactory.spaces.structure import Space
 from envfactory.stages.params import Parameter, is_null, spell
 from envfactory.stages.spec import STACKS
@@ -47,7 +47,7 @@ class Imported:
 
     def as_yaml(self) -> str:
         # A line break in a name would end the comment.
-        texts = ["".join(one if one.isprintable() else " " for one in text) for text in [self.origin, *self.notes]]
+        texts = map(printable, [self.origin, *self.notes])
         comments = [f"# {line}\n" for text in texts for line in textwrap.wrap(text, 116, subsequent_indent="  ")]
         return "".join(comments) + as_yaml(self.config)
 

@@ -43,7 +43,7 @@ class Arena:
         mask = _mask(observation, info)
         batch = self._observations[agent].read_one(observation)
         actions = policy(Turn(agent, batch, starting, None if mask is None else np.asarray(mask)[None]))
-        return self._actions[agent].row(self._actions[agent].read(actions, 1), 0)
+        return self._actions[agent].first(self._actions[agent].read(actions, 1))
 
     def _close_step(self, over: bool) -> np.ndarray:
         self._starting = self._nowhere

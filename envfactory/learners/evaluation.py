@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.envs.attachment import attachment_of, derived_seed
+from envfactory.envs.attachment import attachment_of
 from envfactory.factory import make_eval
 from envfactory.learners.arena import Policy, arena_of
 from envfactory.pipeline.plan import SOLE_AGENT
@@ -26,10 +26,10 @@ class Score:
 class Evaluator:
     def __init__(self, env: Any) -> None:
         config = attachment_of(env).config
-        self._settings, self._seed = config.evaluation, derived_seed(config.seed, "evaluation")
+        self._settings = config.evaluation
         narrower = [f"num_envs={min(config.num_envs, self._settings.episodes)}"] if config.num_envs else []
         self._env = make_eval(env, *narrower)
-        self._arena = arena_of(self._env)
+        self._arena, self._seed = arena_of(self._env), attachment_of(self._env).config.seed
 
     def close(self) -> None:
         self._env.close()

@@ -94,12 +94,14 @@ class FrameStack(_Windowed, family="observation", name="frame_stack"):
         padding = {"reset": None, "zero": 0.0}[self.padding] if isinstance(self.padding, str) else self.padding
         self.open_windows(space, context, self.size, self.size, padding)
         self._selection.each(self._check_axis)
-
-        def stacked(bound: np.ndarray) -> np.ndarray:
-            return self.arrange(np.broadcast_to(bound, (1, self.size, *bound.shape)))[0]
-
         pairs = zip(self._selection.leaves, self._windows, strict=True)
-        return self._selection.space(with_bounds(leaf, stacked(one.low), stacked(one.high)) for leaf, one in pairs)
+        return self._selection.space(
+            with_bounds(leaf, self.repeated(one.low), self.repeated(one.high)) for leaf, one in pairs
+        )
+
+    def repeated(self, frame: np.ndarray) -> np.ndarray:
+        """One row's output if every frame were this one."""
+        return self.arrange(np.broadcast_to(frame, (1, self.size, *frame.shape)))[0]
 
     def _check_axis(self, leaf: Space) -> None:
         axes = len(leaf.shape)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 
 import filelock
 
+from envfactory.errors import exit_status
 from envfactory.files import write_atomically
 from envfactory.runs.directory import CONFIG, OK, UNFINISHED, failure, read_result, write_result
 
@@ -42,8 +42,7 @@ def supervise(directory: Path, config: bytes, environment: dict[str, str]) -> di
         ):
             code = process.wait()
         if read_result(directory)["status"] == UNFINISHED:
-            cause = f" ({signal.strsignal(-code)})" if code < 0 else ""
-            write_result(directory, failure(f"the job's process ended with exit code {code}{cause}. See its {LOG}."))
+            write_result(directory, failure(f"the job's process ended with {exit_status(code)}. See its {LOG}."))
         return read_result(directory)
 
 

@@ -14,6 +14,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from envfactory.config.yaml_file import escaped
 from envfactory.runs.directory import OK, UNFINISHED, read_result, write_result
 from envfactory.sweeps.directory import Job, Sweep, holding, job_directory
 from envfactory.sweeps.job import supervise
@@ -46,7 +47,7 @@ def launch(
             return
         for job in jobs:
             write_result(job_directory(directory, job), {"status": UNFINISHED})
-        settings.hydra.sweep.dir, settings.hydra.mode = str(directory).replace("${", r"\${"), RunMode.MULTIRUN
+        settings.hydra.sweep.dir, settings.hydra.mode = escaped(str(directory)), RunMode.MULTIRUN
         # The same number of threads under every launcher, since it changes the order of sums.
         environment = {
             "PYTHONPATH": os.pathsep.join(sys.path),

@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from envfactory.errors import printable
 from envfactory.sweeps.ranking import Ranking, Variant, bootstrap_interval, interquartile_mean
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
@@ -54,7 +55,7 @@ def _names(variants: list[Variant], separator: str) -> list[str]:
 
 
 def _cut(text: str) -> str:
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = printable(text)
     return text if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE // 2]}…{text[-_LONGEST_LINE // 2 :]}"
 
 

@@ -98,9 +98,7 @@ class PooledEnv(OneSimulator, VectorEnv):
         resumed = self._life_lost[index] & (seeds is None)
         if len(fresh := index[~resumed]):
             self._note(fresh, self._pool.reset(fresh, seeds, self._observations))
-        self._terminated[index] = self._truncated[index] = self._life_lost[index] = False
-        self._waiting = self._waiting.copy()
-        self._waiting[index] = False
+        self._terminated[index] = self._truncated[index] = self._life_lost[index] = self._waiting[index] = False
         self._press(index[resumed], [NOOP])
         self._press(index, FIRE_PRESSES if self._fire else ())
 
