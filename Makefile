@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test trials lint docs benchmark
 
 demo: .venv/.base
 	$(BIN)/envfactory sweep cartpole_no_velocity
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile -q
+	$(BIN)/pytest -n 3 --dist loadfile -q -m "not trial"
+
+trials: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -q -m trial
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from envfactory.config.presets import options, summary
 from envfactory.config.settings import Evaluation, Settings
 from envfactory.reference.catalogue import catalogue
 from envfactory.reference.schema import schema
-from envfactory.stages.params import describe_type, parameters, spell
+from envfactory.stages.params import describe_type, format_value, parameters
 from envfactory.stages.spec import Common
 
 DOCS = Path(__file__).resolve().parent
@@ -23,7 +23,7 @@ TITLES = {
 
 def table(declared, prefix=""):
     rows = [
-        f"| `{prefix}{one.name}` | {'required' if one.required else f'`{spell(one.default)}`'} "
+        f"| `{prefix}{one.name}` | {'required' if one.required else f'`{format_value(one.default)}`'} "
         f"| {describe_type(one.hint)} | {one.doc} |"
         for one in declared
     ]

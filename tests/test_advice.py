@@ -5,10 +5,10 @@ import pytest
 from gymnasium import spaces
 from tapes import VECTOR, listed
 
-from envfactory.advice.doubts import doubts
+from envfactory.advice.stacks import stack_warnings
 from envfactory.config.load import read_config
 from envfactory.config.presets import options
-from envfactory.factory import plan_of
+from envfactory.factory import checked_plan
 from envfactory.runs.run import Run
 
 MASKED = {"env": "tapes:Tape", "env_kwargs": {"space": spaces.Dict({"seen_mask": spaces.Box(0, 1, (2,)), "x": VECTOR})}}
@@ -16,7 +16,7 @@ MASKED = {"env": "tapes:Tape", "env_kwargs": {"space": spaces.Dict({"seen_mask":
 
 def doubted(*arguments):
     config = read_config(*arguments)
-    return doubts(plan_of(config), config.silence)
+    return stack_warnings(checked_plan(config), config.silence)
 
 
 @pytest.mark.parametrize(

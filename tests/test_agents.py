@@ -7,7 +7,7 @@ from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, Pipeline
-from envfactory.envs import simulators
+from envfactory.envs.simulators import lookup
 
 TAG = "env=mpe/simple_tag-v4"
 TAPES = "env=tapes:ParallelTapes"
@@ -20,7 +20,7 @@ def stacked(env_id):
 
 
 def particles_in_turn(name):
-    simulators.find(name)
+    lookup.find(name)
     return pettingzoo.aec_registry[name].make()
 
 

@@ -12,7 +12,7 @@ from tools import ROOT
 from envfactory import limits
 from envfactory.config.compose import Request
 from envfactory.config.load import read_config
-from envfactory.config.settings import Doubt
+from envfactory.config.settings import WarningName
 from envfactory.stages import REGISTRY
 from envfactory.stages.params import choices
 from envfactory.sweeps.preflight import check_sweep
@@ -61,7 +61,7 @@ def test_derived_pages_are_current():
 
 
 def test_every_warning_and_limit_is_in_the_manual():
-    assert re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/warnings.md").read_text()) == choices(Doubt)
+    assert re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/warnings.md").read_text()) == choices(WarningName)
     stated = (ROOT / "docs/configuration.md").read_text().partition("## Limits")[2]
     units = {"FILE_BYTES": 2**10, "STACK_BYTES": 2**30}
     for name in filter(str.isupper, vars(limits)):

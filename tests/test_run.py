@@ -9,7 +9,7 @@ from tapes import LENGTHS, VECTOR, Episode
 
 from envfactory import Pipeline
 from envfactory.config.load import read_config
-from envfactory.envs.attachment import derived_seed
+from envfactory.envs.seeds import derived_seed
 from envfactory.runs.run import Run
 
 SHORT = "steps=200", "evaluation={episodes:2,times:1,max_steps:300}"

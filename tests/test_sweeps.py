@@ -119,8 +119,8 @@ def test_variants_that_come_out_the_same_are_named_and_run_once():
 
 
 def test_doubts_are_raised_before_any_job():
-    [(doubt, variants)] = checked("env=Pendulum-v1", "actions.order=[clip,unsquash],[unsquash]").doubts.items()
-    assert (doubt.name, variants) == ("clip_before_unsquash", ["actions.order=[clip,unsquash]"])
+    [(advice, variants)] = checked("env=Pendulum-v1", "actions.order=[clip,unsquash],[unsquash]").warnings.items()
+    assert (advice.name, variants) == ("clip_before_unsquash", ["actions.order=[clip,unsquash]"])
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from envfactory.config.settings import Doubt
+from envfactory.config.settings import WarningName
 
 
 @dataclass(frozen=True)
 class Advice:
-    name: Doubt
+    name: WarningName
     reason: str
     fix: tuple[str, ...] = ()  # overrides
 
 
-def unsilenced(advice: Iterable[Advice], silence: Sequence[Doubt]) -> list[Advice]:
+def unsilenced(advice: Iterable[Advice], silence: Sequence[WarningName]) -> list[Advice]:
     return [one for one in dict.fromkeys(advice) if one.name not in silence]

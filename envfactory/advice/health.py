@@ -8,15 +8,15 @@ import numpy as np
 
 from envfactory.advice import Advice, unsilenced
 from envfactory.advice.layout import Layout
-from envfactory.config.settings import Doubt
-from envfactory.pipeline.plan import REWARD_SPACE, Group, Step
+from envfactory.config.settings import WarningName
+from envfactory.pipeline.plan import REWARD_SPACE, BoundStage, Group
 from envfactory.pipeline.runner import Taps
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Path, Space, bounds, describe, dotted, is_array, row_bytes
 from envfactory.stages import Rows, Stage
 from envfactory.stages.elementwise import Clip
 from envfactory.stages.normalize import MeanStd, Statistical
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 from envfactory.stages.rewards import ClipReward
 
 _ENOUGH = 100  # samples before saying that something never, or mostly, happens
@@ -81,10 +81,12 @@ class _Watch:
         ]
 
     @staticmethod
-    def _tap(taps: dict[int, _Tap], steps: Sequence[Step], place: int, raw: Space) -> _Tap:
+    def _tap(taps: dict[int, _Tap], steps: Sequence[BoundStage], place: int, raw: Space) -> _Tap:
         return taps.setdefault(place, _Tap(space=steps[place - 1].after if place else raw))
 
-    def _tap_clips(self, taps: dict[int, _Tap], steps: Sequence[Step], raw: Space) -> Iterator[tuple[Step, _Tap]]:
+    def _tap_clips(
+        self, taps: dict[int, _Tap], steps: Sequence[BoundStage], raw: Space
+    ) -> Iterator[tuple[BoundStage, _Tap]]:
         for place, step in enumerate(steps):
             stage = step.stage
             if isinstance(stage, Clip | ClipReward):
@@ -165,7 +167,7 @@ def _elements(path: Path, chosen: np.ndarray) -> str:
         return name
     if chosen.ndim > 1 or len(places) > _MOST_LISTED:
         return f"{name}, in {len(places):,} of its {chosen.size:,} values,"
-    return name + spell(places)
+    return name + format_value(places)
 
 
 class Health:
@@ -178,7 +180,7 @@ class Health:
         watch = self._watches[group.name] = _Watch(group)
         return watch.observations, watch.rewards
 
-    def findings(self, silence: Sequence[Doubt]) -> list[Advice]:
+    def findings(self, silence: Sequence[WarningName]) -> list[Advice]:
         several = len(self._watches) > 1
         found = [
             Advice(one.name, f"For {name}: {one.reason}", one.fix) if several else one

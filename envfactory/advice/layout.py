@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envfactory.pipeline.plan import Group, Step
+from envfactory.pipeline.plan import BoundStage, Group
 from envfactory.spaces.flat import Columns, content_kind
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Path, Space, dotted, is_array
@@ -44,7 +44,7 @@ class Layout:
         self.origins.append(Origin(name, kind))
         return np.broadcast_to(np.int32(len(self.origins) - 1), shape)
 
-    def _follow(self, before: Labels, step: Step) -> Labels:
+    def _follow(self, before: Labels, step: BoundStage) -> Labels:
         stage = step.stage
         parts = {(key,): part for key, part in stage.by_key.items()} if isinstance(stage, PerEntry) else {(): stage}
         moved = dict(before)

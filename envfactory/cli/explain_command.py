@@ -6,16 +6,16 @@ import dataclasses
 import numpy as np
 import tree
 
-from envfactory.advice.doubts import doubts
 from envfactory.advice.layout import Layout
+from envfactory.advice.stacks import stack_warnings
 from envfactory.cli.explanation import Facts, draw
 from envfactory.cli.output import Output
 from envfactory.config.load import read_config
 from envfactory.errors import ConfigError
-from envfactory.factory import plan_of
+from envfactory.factory import checked_plan
 from envfactory.learners import read_learner
 from envfactory.pipeline import file
-from envfactory.pipeline.plan import Group, Plan, Step
+from envfactory.pipeline.plan import BoundStage, Group, Plan
 from envfactory.reference.catalogue import catalogue
 from envfactory.spaces.structure import describe, dotted
 from envfactory.stages.spec import STACKS, Spec
@@ -35,10 +35,12 @@ def execute(options: argparse.Namespace) -> Output:
 def _of_config(words: list[str]) -> Facts:
     config = read_config(*words)
     read_learner(config.learner)
-    plan = plan_of(config)
+    plan = checked_plan(config)
     about: Facts = {"env": config.env, "env_kwargs": config.env_kwargs, "num_envs": config.num_envs}
     about |= {"backend": config.backend, "autoreset": config.autoreset} if config.num_envs else {}
-    return about | _of_plan(plan) | {"warnings": [dataclasses.asdict(one) for one in doubts(plan, config.silence)]}
+    return (
+        about | _of_plan(plan) | {"warnings": [dataclasses.asdict(one) for one in stack_warnings(plan, config.silence)]}
+    )
 
 
 def _of_file(path: str) -> Facts:
@@ -69,7 +71,7 @@ def _stage(spec: Spec) -> Facts:
     }
 
 
-def _steps(steps: list[Step], toward_env: bool = False) -> list[Facts]:
+def _steps(steps: list[BoundStage], toward_env: bool = False) -> list[Facts]:
     return [
         _stage(step.spec) | {"space": describe(step.before if toward_env else step.after), "idle": step.stage.idle}
         for step in steps

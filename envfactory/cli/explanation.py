@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from envfactory.cli.output import lines, warning
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 
 Facts = dict[str, Any]
 _MOST_COLUMNS_SHOWN = 32
@@ -31,7 +31,7 @@ def draw(facts: Facts) -> Iterator[Any]:
 
 
 def _heading(facts: Facts) -> Text:
-    notes = [f"{key}={spell(value)}" for key, value in facts.get("env_kwargs", {}).items()]
+    notes = [f"{key}={format_value(value)}" for key, value in facts.get("env_kwargs", {}).items()]
     if "file" in facts:
         notes = ["saved with " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items())]
     elif facts["num_envs"]:
@@ -50,7 +50,7 @@ def _section(title: str, rows: list[tuple[Text, Text]]) -> Iterator[Any]:
 
 def _parameters(stage: Facts) -> Text:
     return Text(" ").join(
-        Text(f"{key}={spell(value)}", "green" if key in stage["changed"] else "dim")
+        Text(f"{key}={format_value(value)}", "green" if key in stage["changed"] else "dim")
         for key, value in stage["parameters"].items()
     )
 

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from envfactory.cli.output import Output, say
-from envfactory.interop.rllib import import_rllib
-from envfactory.interop.zoo import import_zoo
+from envfactory.interop.importers.rllib import import_rllib
+from envfactory.interop.importers.zoo import import_zoo
 
 
 def execute(options: argparse.Namespace) -> Output:

@@ -11,7 +11,7 @@ from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options, summary
 from envfactory.reference.catalogue import Entry, catalogue
 from envfactory.reference.schema import schema
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 
 
 def execute(arguments: argparse.Namespace) -> Output:
@@ -44,7 +44,7 @@ def execute(arguments: argparse.Namespace) -> Output:
 
 def _parameters(entry: Entry) -> Text:
     return Text(" ").join(
-        Text(one.name, "bold") if one.required else Text.assemble(one.name, (f"={spell(one.default)}", "dim"))
+        Text(one.name, "bold") if one.required else Text.assemble(one.name, (f"={format_value(one.default)}", "dim"))
         for one in entry.parameters
     )
 

@@ -26,10 +26,10 @@ def execute(options: argparse.Namespace) -> Output:
     lines = [line for line in composed.hydra_overrides if line in request.overrides or "hydra/launcher" not in line]
     with contextlib.closing(Run(config)) as run:
         directory = claim(*output_directory(load_hydra(section, lines), "run", config.as_mapping(), request.overrides))
-        say(*(warning(dataclasses.asdict(doubt)) for doubt in run.doubts))
+        say(*(warning(dataclasses.asdict(advice)) for advice in run.warnings))
         with progress_bar("steps", config.steps) as (_, update):
             result = run.execute(directory, update)
-    say(*map(warning, result["warnings"][len(run.doubts) :]))
+    say(*map(warning, result["warnings"][len(run.warnings) :]))
 
     learner = run.config.learner.get("type") or run.config.learner["_target_"]
     returns = result["returns"]

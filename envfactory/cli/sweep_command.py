@@ -49,10 +49,10 @@ def _start(options: argparse.Namespace) -> tuple[Sweep, Path, DictConfig]:
     sweep = checked.sweep
     settings = load_hydra(sweep.hydra, sweep.hydra_overrides)
     say(*(f"note: {note}" for note in checked.notes))
-    for doubt, variants in checked.doubts.items():
+    for advice, variants in checked.warnings.items():
         everywhere = len(variants) >= len({label(job.swept) for job in sweep.jobs})
         others = f" and {len(variants) - 1} more" if len(variants) > 1 else ""
-        say(warning(dataclasses.asdict(doubt), "" if everywhere else f" (with {variants[0]}{others})"))
+        say(warning(dataclasses.asdict(advice), "" if everywhere else f" (with {variants[0]}{others})"))
     wanted = output_directory(settings, "sweep", checked.first.as_mapping(), request.overrides)
     return sweep, claim(sweep, *wanted), settings
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from envfactory.config.settings import TOP_LEVEL_KEYS
 from envfactory.errors import ConfigError
-from envfactory.stages.params import is_null, spell
+from envfactory.stages.params import format_value, is_null
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import ORDER, as_mapping, fold_case
 
@@ -79,7 +79,7 @@ def _in_written_order(stack: str, old: Mapping[str, Any], written: list[str], na
     known = [name for name in written if name in earlier]
     if known != [name for name in earlier if name in written]:
         raise ConfigError(
-            f"{stack} is written in the order {spell(written)}, but builds on {spell(earlier)}. "
+            f"{stack} is written in the order {format_value(written)}, but builds on {format_value(earlier)}. "
             f"Write all of the stages, or give {stack}.{ORDER}."
         )
     arranged = list(earlier)

@@ -19,7 +19,7 @@ from envfactory.config.layers import GROUPS, is_choice, tidy
 from envfactory.config.presets import CONF, options
 from envfactory.config.yaml_file import read_yaml
 from envfactory.errors import ConfigError, located, suggest
-from envfactory.stages.params import is_null, spell
+from envfactory.stages.params import format_value, is_null
 
 PRIMARY = "envfactory"
 _SELF = "_self_"
@@ -73,7 +73,7 @@ class Library(ConfigRepository):
         document = Document(name, tidy(written))
         entries = document.layer.pop("defaults", None)
         if not is_null(entries) and not isinstance(entries, list | tuple):
-            raise ConfigError(f"defaults is {spell(entries)}, but must be a list, such as [connectors: flat].")
+            raise ConfigError(f"defaults is {format_value(entries)}, but must be a list, such as [connectors: flat].")
         entries = list(entries or [])
         document.self_first = _SELF in entries[:-1]
         named = [group for group in ("experiment", *GROUPS) if is_choice(document.layer.get(group))]
@@ -90,7 +90,7 @@ class Library(ConfigRepository):
             group, _, name = entry.lstrip("/").partition("/")
             entry = {group: name} if name and group in ("experiment", *GROUPS) else {"experiment": entry}
         if not isinstance(entry, Mapping) or len(entry) != 1:
-            raise ConfigError(f"defaults has the entry {spell(entry)}. Write each as `- group: option`.")
+            raise ConfigError(f"defaults has the entry {format_value(entry)}. Write each as `- group: option`.")
         [(key, name)] = entry.items()
         group = str(key).lower().removeprefix("override ").strip().lstrip("/")
         if group == "experiment":
@@ -102,7 +102,7 @@ class Library(ConfigRepository):
         elif group in document.choices:
             raise ConfigError(f"{group} is chosen twice, as {document.choices[group]} and as {name}. Keep one.")
         else:
-            document.choices[group] = self.option(group, default_option(group) if is_null(name) else spell(name))
+            document.choices[group] = self.option(group, default_option(group) if is_null(name) else format_value(name))
 
     def _find_base(self, name: str, path: Path | None) -> Path:
         beside = [] if path is None else [path.parent / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from envfactory import limits
 from envfactory.config.layers import merge, tidy
 from envfactory.errors import ConfigError, suggest
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import ORDER
 
@@ -97,7 +97,7 @@ class Editor:
         node: Any = self._config
         for depth, key in enumerate(keys):
             if not isinstance(node, dict) or key not in node:
-                known = suggest(key, node) if isinstance(node, dict) else f"It is {spell(node)}."
+                known = suggest(key, node) if isinstance(node, dict) else f"It is {format_value(node)}."
                 raise ConfigError(f"~{path}: {'.'.join(keys[:depth]) or 'the config'} has no {key} to remove. {known}")
             parent, node = node, node[key]
         if len(parents) == 1 and parents[0] in STACKS and last != ORDER:

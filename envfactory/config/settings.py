@@ -11,7 +11,7 @@ from envfactory.stages.params import Declared, is_null, param, parameters, read_
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import Stacks, read_stacks, stacks_as_mapping
 
-Doubt = Literal[
+WarningName = Literal[
     "normalized_categories",
     "normalized_image",
     "hidden_reward_normalizer",
@@ -47,7 +47,7 @@ class Settings(Declared):
         "how `async` workers start; null is the platform's way", default=None
     )
     steps: int = param("agent steps that `run` takes", default=10_000, least=1)
-    silence: tuple[Doubt, ...] = param("warnings not to show", default=())
+    silence: tuple[WarningName, ...] = param("warnings not to show", default=())
 
 
 SECTIONS = ("env_kwargs", *STACKS, "learner", "evaluation")

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envfactory.envs.simulators import find
+from envfactory.envs.simulators.lookup import find
 from envfactory.spaces.structure import box, dict_space
 
 

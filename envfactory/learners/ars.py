@@ -7,9 +7,9 @@ import numpy as np
 
 from envfactory import limits
 from envfactory.errors import ConfigError, located
-from envfactory.learners.arena import arena_of
 from envfactory.learners.base import Learner, Turn
 from envfactory.learners.linear import LinearPolicy
+from envfactory.learners.rollout import rollout_of
 from envfactory.stages.params import param
 
 
@@ -31,10 +31,10 @@ class Ars(Learner, name="ars"):
             raise ConfigError(f"top is {self.top}, but there are only {self.directions} directions. Lower it.")
 
     def setup(self, env: Any, seed: int | None) -> None:
-        self._arena, self._random = arena_of(env), np.random.default_rng(seed)
+        self._rollout, self._random = rollout_of(env), np.random.default_rng(seed)
         with located("learner=ars"):
-            self._policies = {group.name: LinearPolicy(group) for group in self._arena.groups.values()}
-        copies = 3 * self.directions + self._arena.num_envs
+            self._policies = {group.name: LinearPolicy(group) for group in self._rollout.groups.values()}
+        copies = 3 * self.directions + self._rollout.num_envs
         if (size := 8 * copies * sum(np.prod(one.shape) for one in self._policies.values())) > limits.STACK_BYTES:
             raise ConfigError(f"learner=ars would need {size / 2**30:,.0f} GiB. Use fewer directions or features.")
         self._weights = {name: np.zeros(policy.shape) for name, policy in self._policies.items()}
@@ -53,19 +53,19 @@ class Ars(Learner, name="ars"):
 
     def _play(self, tried: dict[str, np.ndarray], steps: int, progress: Callable[[int], None]) -> dict[str, np.ndarray]:
         """One episode's return for each of the tried weights, by group. Nothing if the steps run out first."""
-        arena, count = self._arena, 2 * self.directions
+        envs, count = self._rollout, 2 * self.directions
         returns = {name: np.zeros(count) for name in tried}
-        running = {name: np.zeros(arena.num_envs) for name in tried}
+        running = {name: np.zeros(envs.num_envs) for name in tried}
         # An env takes the next rollout when it ends one. Past the last, it plays on and its episodes are ignored.
-        rollout = np.arange(arena.num_envs)
+        rollout = np.arange(envs.num_envs)
         playing = {name: weights[rollout % count] for name, weights in tried.items()}
-        arena.reset()
+        envs.reset()
         while rollout.min() < count:
             if self._taken >= steps:
                 return {}
-            outcome = arena.step(lambda turn: self._act(playing, turn))
+            outcome = envs.step(lambda turn: self._act(playing, turn))
             for agent, reward in outcome.rewards.items():
-                running[arena.groups[agent].name] += reward
+                running[envs.groups[agent].name] += reward
             for env in outcome.over.nonzero()[0]:
                 ended, rollout[env] = rollout[env], rollout.max() + 1
                 for name, weights in tried.items():
@@ -82,7 +82,7 @@ class Ars(Learner, name="ars"):
         return self.step_size * np.tensordot(plus - minus, directions[best], 1) / (len(best) * (kept.std() or 1))
 
     def _act(self, weights: dict[str, np.ndarray], turn: Turn) -> Any:
-        name = self._arena.groups[turn.agent].name
+        name = self._rollout.groups[turn.agent].name
         return self._policies[name].act(weights[name], turn)
 
     def act(self, turn: Turn) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.envs.attachment import attachment_of
+from envfactory.envs.adapters import config_of
 from envfactory.factory import make_eval
-from envfactory.learners.arena import Policy, arena_of
+from envfactory.learners.rollout import Policy, rollout_of
 from envfactory.pipeline.plan import SOLE_AGENT
 
 
@@ -25,21 +25,21 @@ class Score:
 
 class Evaluator:
     def __init__(self, env: Any) -> None:
-        config = attachment_of(env).config
+        config = config_of(env)
         self._settings = config.evaluation
         narrower = [f"num_envs={min(config.num_envs, self._settings.episodes)}"] if config.num_envs else []
         self._env = make_eval(env, *narrower)
-        self._arena, self._seed = arena_of(self._env), attachment_of(self._env).config.seed
+        self._rollout, self._seed = rollout_of(self._env), config_of(self._env).seed
 
     def close(self) -> None:
         self._env.close()
 
     def score(self, policy: Policy) -> Score:
         """Each score starts from the same seeds. An env plays one episode a round, so short ones weigh no more."""
-        arena, episodes = self._arena, self._settings.episodes
-        rounds = [self._round(policy, start) for start in range(0, episodes, arena.num_envs)]
+        rollout, episodes = self._rollout, self._settings.episodes
+        rounds = [self._round(policy, start) for start in range(0, episodes, rollout.num_envs)]
         returns, played, cut_off = (np.concatenate(part, axis=-1)[..., :episodes] for part in zip(*rounds, strict=True))
-        names = np.array([group.name for group in arena.groups.values()])
+        names = np.array([group.name for group in rollout.groups.values()])
         by_group = {
             str(name): float(returns[mine].mean())
             for name in dict.fromkeys(names)
@@ -47,7 +47,7 @@ class Evaluator:
         }
         by_agent = {
             str(agent): float(earned[where].mean())
-            for agent, earned, where in zip(arena.groups, returns, played, strict=True)
+            for agent, earned, where in zip(rollout.groups, returns, played, strict=True)
             if agent is not SOLE_AGENT and where.any()
         }
         each_episode = returns.sum(axis=0) / played.sum(axis=0).clip(1)
@@ -55,13 +55,13 @@ class Evaluator:
 
     def _round(self, policy: Policy, first_episode: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns and presence by agent and env, and the envs that had not ended."""
-        arena = self._arena
-        places = {agent: place for place, agent in enumerate(arena.groups)}
-        returns, played = np.zeros((len(places), arena.num_envs)), np.zeros((len(places), arena.num_envs), bool)
-        going = first_episode + np.arange(arena.num_envs) < self._settings.episodes
-        arena.reset(None if self._seed is None else self._seed + first_episode)
+        rollout = self._rollout
+        places = {agent: place for place, agent in enumerate(rollout.groups)}
+        returns, played = np.zeros((len(places), rollout.num_envs)), np.zeros((len(places), rollout.num_envs), bool)
+        going = first_episode + np.arange(rollout.num_envs) < self._settings.episodes
+        rollout.reset(None if self._seed is None else self._seed + first_episode)
         for _ in range(self._settings.max_steps):
-            outcome = arena.step(policy)
+            outcome = rollout.step(policy)
             for agent, reward in outcome.rewards.items():
                 returns[places[agent]] += np.where(going, reward, 0)
                 played[places[agent]] |= going & outcome.present[agent]

@@ -8,26 +8,26 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from envfactory.learners.arena import arena_of
 from envfactory.learners.base import Learner, Turn
+from envfactory.learners.rollout import rollout_of
 
 
 class Random(Learner, name="random"):
     """Sample the action space, or the legal moves where there is an action mask."""
 
     def setup(self, env: Any, seed: int | None) -> None:
-        self._arena, self._random = arena_of(env), np.random.default_rng(seed)
+        self._rollout, self._random = rollout_of(env), np.random.default_rng(seed)
         self._batched: dict[tuple[Any, int], Any] = {}
 
     def learn(self, env: Any, steps: int, progress: Callable[[int], None]) -> None:
-        self._arena.reset()
+        self._rollout.reset()
         taken = 0
         while taken < steps:
-            taken += self._arena.step(self.act).steps
+            taken += self._rollout.step(self.act).steps
             progress(taken)
 
     def act(self, turn: Turn) -> Any:
-        space, count = self._arena.groups[turn.agent].action_space, len(turn.starting)
+        space, count = self._rollout.groups[turn.agent].action_space, len(turn.starting)
         if turn.action_mask is not None and isinstance(space, spaces.Discrete):
             return space.start + np.where(turn.action_mask, self._random.random((count, space.n)), -1).argmax(axis=1)
         if (key := (turn.agent, count)) not in self._batched:

@@ -10,7 +10,7 @@ import numpy as np
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.structure import describe
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 from envfactory.stages.spec import match_agents
 
 Outline = dict[str, str]
@@ -26,17 +26,18 @@ def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
         specs = [
             spec for spec in all_specs if stack != "wrappers" or (spec.alters_steps and spec.type != "episodic_life")
         ]
+        specs = [spec for spec in specs if spec.when == "always"]
         if only_agent:
             mine = [spec for spec in specs if only_agent[0] in match_agents(spec.agents, blueprint.agents)]
             specs = [] if stack == "state_filters" else mine
-        facts[stack] = spell([spec.name for spec in specs])
+        facts[stack] = format_value([spec.name for spec in specs])
         for spec in specs:
             written = spec.as_mapping() | ({"agents": None} if only_agent else {})
-            facts |= {f"{spec.path}.{key}": spell(value) for key, value in written.items() if value is not None}
+            facts |= {f"{spec.path}.{key}": format_value(value) for key, value in written.items() if value is not None}
             if spec.type == "time_aware" and (spec.params["normalize"] or spec.params["remaining"]):
-                facts[f"the step limit of {spec.path}"] = spell(spec.params["max_steps"] or blueprint.max_steps)
+                facts[f"the step limit of {spec.path}"] = format_value(spec.params["max_steps"] or blueprint.max_steps)
     agents = {SOLE_AGENT: only_agent[0]} if only_agent else {agent: agent for agent in blueprint.spaces}
-    facts["the list of agents"] = spell([label for label in agents if label is not SOLE_AGENT])
+    facts["the list of agents"] = format_value([label for label in agents if label is not SOLE_AGENT])
     for label, agent in agents.items():
         for what, space in zip(("observation", "action"), blueprint.spaces[agent], strict=True):
             facts[f"the {what} space" + ("" if label is SOLE_AGENT else f" of {label}")] = _exactly(space)

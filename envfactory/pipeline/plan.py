@@ -40,7 +40,7 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class Step:
+class BoundStage:
     """A stage that is set up. For an action stage, `before` is on the env's side and `after` on the policy's."""
 
     spec: Spec
@@ -58,9 +58,9 @@ class Group:
     raw_action_space: Space
     specs: list[Spec]
     name: str = ""
-    observations: list[Step] = field(default_factory=list)
-    rewards: list[Step] = field(default_factory=list)
-    actions: list[Step] = field(default_factory=list)  # in run order, from the policy toward the env
+    observations: list[BoundStage] = field(default_factory=list)
+    rewards: list[BoundStage] = field(default_factory=list)
+    actions: list[BoundStage] = field(default_factory=list)  # in run order, from the policy toward the env
 
     @property
     def observation_space(self) -> Space:
@@ -105,9 +105,9 @@ class Plan:
     def group_of(self, agent: Any) -> Group:
         return next(group for group in self.groups if agent in group.agents)
 
-    def follow(self, leader: "Plan") -> None:
-        """Apply the statistics of `leader`, as they change, and never add to them."""
-        theirs = statistical(leader.all_groups)
+    def follow(self, training: "Plan") -> None:
+        """Apply the statistics of `training`, as they change, and never add to them."""
+        theirs = statistical(training.all_groups)
         for key, stage in statistical(self.all_groups).items():
             stage.moments, stage.learning = theirs[key].moments, False
         self.evaluating = True
@@ -165,7 +165,7 @@ def _name(groups: Sequence[Group]) -> None:
         )
 
 
-def _set_up(spec: Spec, space: Space, group: Group, blueprint: Blueprint, **context: Any) -> Step:
+def _set_up(spec: Spec, space: Space, group: Group, blueprint: Blueprint, **context: Any) -> BoundStage:
     agents = blueprint.agents if group.raw_action_space is not None else ()
     with located(f"{spec.path} (for {group.name})" if agents else spec.path):
         stage = spec.create()
@@ -174,7 +174,7 @@ def _set_up(spec: Spec, space: Space, group: Group, blueprint: Blueprint, **cont
         )
         if agents and spec.stack in ("connectors", "filters"):
             _check_mask_survives(spec, space, after)
-    return Step(spec, stage, space, after)
+    return BoundStage(spec, stage, space, after)
 
 
 def _set_up_actions_and_rewards(group: Group, blueprint: Blueprint) -> None:
@@ -193,7 +193,7 @@ def _set_up_observations(spec: Spec, groups: Sequence[Group], blueprint: Bluepri
         group.observations.append(_set_up(spec, space, group, blueprint, action_space=group.action_space, peers=peers))
 
 
-def _merge_casts(steps: Sequence[Step]) -> None:
+def _merge_casts(steps: Sequence[BoundStage]) -> None:
     """`flatten` then `mean_std` of a float64 vector is the commonest stack, and one pass gives the same bits."""
     for step, following in itertools.pairwise(steps):
         casts = isinstance(step.stage, Flatten) and step.stage.only_casts and step.before.dtype == np.float64

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from envfactory.errors import DataError, RowError
-from envfactory.pipeline.plan import Group, Plan, Step
+from envfactory.pipeline.plan import BoundStage, Group, Plan
 from envfactory.spaces.nest import Nest, nest_of
 from envfactory.stages import Rows, Stage
 
@@ -21,7 +21,7 @@ Watcher = Callable[[Group], tuple[Taps, Taps]]
 class Chain:
     """Stages in order, each with its state."""
 
-    def __init__(self, steps: Sequence[Step], rows: int, copy_output: Callable[[Any], Any], taps: Taps) -> None:
+    def __init__(self, steps: Sequence[BoundStage], rows: int, copy_output: Callable[[Any], Any], taps: Taps) -> None:
         stages = [step.stage for step in steps]
         for place in sorted(taps, reverse=True):
             stages.insert(place, taps[place])

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from envfactory.advice.doubts import doubts
 from envfactory.advice.health import Health
+from envfactory.advice.stacks import stack_warnings
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
-from envfactory.envs.attachment import attachment_of, derived_seed
+from envfactory.envs.adapters import plan_of
+from envfactory.envs.seeds import derived_seed
 from envfactory.factory import build
 from envfactory.files import write_atomically
 from envfactory.learners import read_learner
@@ -46,7 +47,7 @@ class Run:
             self._env = build(self.config, watcher=self._health.watch)
         try:
             self._learner.setup(self._env, derived_seed(config.seed, "learner"))
-            self.doubts = doubts(attachment_of(self._env).plan, config.silence)
+            self.warnings = stack_warnings(plan_of(self._env), config.silence)
         except BaseException:
             self.close()
             raise
@@ -76,5 +77,5 @@ class Run:
             curve = Curve(self.config, lambda: evaluator.score(self._learner.act), on_progress)
             self._learner.learn(self._env, self.config.steps, curve.advance)
             measured = curve.finish()
-        advice = [*self.doubts, *self._health.findings(self.config.silence)]
+        advice = [*self.warnings, *self._health.findings(self.config.silence)]
         return measured | {"warnings": [dataclasses.asdict(one) for one in advice]}

@@ -16,6 +16,8 @@ REGISTRY: dict[str, dict[str, Any]] = {"wrapper": {}, "observation": {}, "reward
 
 
 class Registered(Declared):
+    default_when = "always"  # for a config that does not say
+
     def __init_subclass__(cls, family: str | None = None, name: str | None = None) -> None:
         super().__init_subclass__()
         if family and name and REGISTRY[family].setdefault(name, cls) is not cls:

@@ -11,7 +11,7 @@ from envfactory import limits
 from envfactory.errors import ConfigError
 from envfactory.jit import kernel
 from envfactory.spaces.structure import Space, box, rearranged
-from envfactory.stages.params import param, spell
+from envfactory.stages.params import format_value, param
 from envfactory.stages.selection import LeafMap, Leafwise
 
 _IMAGE_DTYPES = (np.uint8, np.float32, np.float64)
@@ -66,7 +66,7 @@ class Resize(Leafwise, family="observation", name="resize"):
 
     def __post_init__(self) -> None:
         if len(self.shape) != 2:
-            raise ConfigError(f"shape is {spell(self.shape)}; give a height and a width, such as [84,84].")
+            raise ConfigError(f"shape is {format_value(self.shape)}; give a height and a width, such as [84,84].")
 
     def accepts(self, leaf: Space) -> bool:
         return _is_image(leaf) and len(leaf.shape) in (2, 3)
@@ -75,7 +75,9 @@ class Resize(Leafwise, family="observation", name="resize"):
         height, width, channels = (*leaf.shape, 1)[:3]
         if channels > max(height, 4):
             raise ConfigError("its channels seem to come first. Put resize before frame_stack and transpose.")
-        limits.check_observation_size(math.prod(self.shape) * channels, f"Choose a shape below {spell(self.shape)}.")
+        limits.check_observation_size(
+            math.prod(self.shape) * channels, f"Choose a shape below {format_value(self.shape)}."
+        )
         space, low, high = _blended(leaf, self.shape + leaf.shape[2:])
         shrinks = self.shape[0] <= height and self.shape[1] <= width
         precision = np.result_type(leaf.dtype, np.float32)
@@ -122,7 +124,7 @@ class Transpose(Leafwise, family="observation", name="transpose"):
         count = len(self.axes)
         self.needs = f"a Box with {count} axes"
         if not count or sorted(axis + count * (axis < 0) for axis in self.axes) != list(range(count)):
-            raise ConfigError(f"axes is {spell(self.axes)}; name each axis once, such as [2,0,1].")
+            raise ConfigError(f"axes is {format_value(self.axes)}; name each axis once, such as [2,0,1].")
 
     def accepts(self, leaf: Space) -> bool:
         return isinstance(leaf, spaces.Box) and len(leaf.shape) == len(self.axes)

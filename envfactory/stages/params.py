@@ -54,7 +54,7 @@ class Parameter:
         if isinstance(value, str) and not value:
             if self.default is None:
                 return None
-            fix = "" if self.required else f", or remove it to get the default, {spell(self.default)}"
+            fix = "" if self.required else f", or remove it to get the default, {format_value(self.default)}"
             raise ConfigError(f"{path} is empty. Give it {describe_type(self.hint)}{fix}.")
         try:
             typed = _convert(value, self.hint)
@@ -64,7 +64,7 @@ class Parameter:
             raise ConfigError(f"{path} is {value!r:.80}, but must be {describe_type(self.hint)}.{hint}") from None
         for number in typed if isinstance(typed, tuple) else [typed]:
             if isinstance(number, int | float) and (problem := self._out_of_range(number)):
-                raise ConfigError(f"{path} is {spell(typed)}, but must be {problem}.")
+                raise ConfigError(f"{path} is {format_value(typed)}, but must be {problem}.")
         return typed
 
     def _out_of_range(self, number: float) -> str | None:
@@ -220,12 +220,12 @@ def describe_type(hint: Any) -> str:
     return " or ".join(map(one, alternatives(hint)))
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as it would be typed in an override."""
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{format_value(item)}" for key, item in value.items()) + "}"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -3,13 +3,13 @@
 import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import locate
 from envfactory.stages.base import REGISTRY, Stage
 from envfactory.stages.foreign import Foreign
-from envfactory.stages.params import Declared, param, parameters, read_arguments, read_parameters, spell
+from envfactory.stages.params import Declared, format_value, is_null, param, parameters, read_arguments, read_parameters
 from envfactory.stages.selection import PerEntry
 from envfactory.stages.wrappers.foreign import ForeignWrapper
 
@@ -24,12 +24,16 @@ STACKS = {
 }
 
 
+When = Literal["always", "training", "evaluation"]
+
+
 class Common(Declared):
     """Keys that any stage takes, beside its own parameters."""
 
     type: str | None = param("the stage's type, if its name is something else", default=None)
     _target_: str | None = param("the import path of your own stage or wrapper", default=None)
     enabled: bool = param("false switches the stage off and keeps its parameters", default=True)
+    when: When | None = param("run it only in training, or only in evaluation; null is its default", default=None)
     before: str | None = param("move the stage to just before this one", default=None)
     after: str | None = param("move the stage to just after this one", default=None)
     keys: tuple[str, ...] | None = param("only these Dict entries; the rest pass through", default=None)
@@ -50,6 +54,10 @@ class Spec:
     params: dict[str, Any]
     keys: tuple[str, ...] | None = None
     agents: tuple[str, ...] | None = None
+    when: str = "always"
+
+    def runs(self, evaluation: bool) -> bool:
+        return self.when in ("always", "evaluation" if evaluation else "training")
 
     @property
     def path(self) -> str:
@@ -63,6 +71,8 @@ class Spec:
         """The stage as a config would write it, with every default spelt out."""
         common = {"type": self.type if self.type != self.name else None, "_target_": self.target}
         scope = {"keys": self.keys, "agents": self.agents}
+        if self.when != _default_when(self.stack, self.type):
+            common["when"] = self.when
         written = {key: value for key, value in (common | scope).items() if value is not None} | self.params
         return {key: list(value) if isinstance(value, tuple) else value for key, value in written.items()}
 
@@ -89,15 +99,25 @@ class Spec:
         return Foreign(stage=instance, acts=self.stack == "actions") if self.target else instance
 
 
+def _is_common(stack: str, key: str, written: Mapping[str, Any]) -> bool:
+    if key == "when" and "_target_" in written:  # someone else's class may have an argument of that name
+        return is_null(written[key]) or str(written[key]).strip().lower() in get_args(When)
+    return key in common_keys(stack)
+
+
+def _default_when(stack: str, kind: str | None) -> str:
+    return REGISTRY[STACKS[stack]][kind].default_when if kind else "always"
+
+
 def read_common(stack: str, name: str, written: Mapping[str, Any]) -> Common:
-    given = {key: value for key, value in written.items() if key in common_keys(stack)}
+    given = {key: value for key, value in written.items() if _is_common(stack, key, written)}
     return Common(**read_parameters(Common, given, f"{stack}.{name}"))
 
 
 def read_spec(stack: str, name: str, written: Mapping[str, Any], import_targets: bool = True) -> Spec:
     """Check one stage. Without `import_targets`, the parameters of a `_target_` are kept as they are written."""
     path, common = f"{stack}.{name}", read_common(stack, name, written)
-    given = {key: value for key, value in written.items() if key not in common_keys(stack)}
+    given = {key: value for key, value in written.items() if not _is_common(stack, key, written)}
     for scope in ("keys", "agents"):
         if getattr(common, scope) == ():
             raise ConfigError(f"{path}.{scope} is [], which selects nothing. Remove it, or set {path}.enabled=false.")
@@ -108,7 +128,16 @@ def read_spec(stack: str, name: str, written: Mapping[str, Any], import_targets:
         params = read_parameters(REGISTRY[STACKS[stack]][kind], given, path, common_keys(stack))
     else:
         params = _target_parameters(stack, common._target_ or "", given, path) if import_targets else given
-    spec = Spec(stack, name, kind, common._target_, params, common.keys, common.agents)
+    spec = Spec(
+        stack,
+        name,
+        kind,
+        common._target_,
+        params,
+        common.keys,
+        common.agents,
+        common.when or _default_when(stack, kind),
+    )
     if kind is not None:
         with located(path):
             REGISTRY[STACKS[stack]][kind](**params)  # checks the parameters against one another
@@ -148,8 +177,10 @@ def match_agents(globs: Sequence[str] | None, agents: Sequence[Any]) -> list[Any
     if globs is None:
         return list(agents)
     if not agents:
-        raise ConfigError(f"agents is {spell(globs)}, but this env has a single agent. Remove it.")
+        raise ConfigError(f"agents is {format_value(globs)}, but this env has a single agent. Remove it.")
     for glob in globs:
         if not any(fnmatch.fnmatchcase(str(agent), glob) for agent in agents):
-            raise ConfigError(f"agents has {glob}, which matches none of {spell(list(agents))}. Correct the glob.")
+            raise ConfigError(
+                f"agents has {glob}, which matches none of {format_value(list(agents))}. Correct the glob."
+            )
     return [agent for agent in agents if any(fnmatch.fnmatchcase(str(agent), glob) for glob in globs)]

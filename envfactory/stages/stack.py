@@ -5,7 +5,7 @@ from typing import Any
 
 from envfactory.errors import ConfigError, suggest
 from envfactory.stages.base import REGISTRY
-from envfactory.stages.params import Blank, Parameter, as_flag, is_null, parameters, spell
+from envfactory.stages.params import Blank, Parameter, as_flag, format_value, is_null, parameters
 from envfactory.stages.spec import STACKS, Common, Spec, common_keys, read_common, read_spec
 
 ORDER = "order"
@@ -45,13 +45,16 @@ def _from_list(stack: str, items: Sequence[Any]) -> dict[str, Any]:
     for item in items:
         if isinstance(item, Mapping) and isinstance(kind := item.get("type", item.get("_target_")), str):
             if next(iter(item)) not in ("type", "_target_") and is_null(next(iter(item.values()))):
-                raise ConfigError(f"{stack} has the entry {spell(item)}. Indent the keys under the stage's name.")
+                raise ConfigError(
+                    f"{stack} has the entry {format_value(item)}. Indent the keys under the stage's name."
+                )
             item = {kind.rpartition(".")[2]: item}
         elif isinstance(item, str) and item:
             item = {item: {}}
         if not isinstance(item, Mapping) or len(item) != 1:
             raise ConfigError(
-                f"{stack} has the entry {spell(item) or 'null'}. Write each as `- name` or `- name: {{parameters}}`, "
+                f"{stack} has the entry {format_value(item) or 'null'}. "
+                "Write each as `- name` or `- name: {parameters}`, "
                 "with the parameters indented further than the name."
             )
         [(name, entry)] = item.items()
@@ -66,7 +69,7 @@ def _stage_entry(stack: str, name: str, entry: Any) -> Any:
     if as_flag(entry) is False:
         return False
     if is_null(entry) or as_flag(entry):
-        shown = "empty" if isinstance(entry, Blank) else spell(entry)
+        shown = "empty" if isinstance(entry, Blank) else format_value(entry)
         raise ConfigError(
             f"{path} is {shown}, which could mean on or off. To switch it on, write {path}={{}} "
             f"(in a file, `{name}: {{}}`); to switch it off, {path}.enabled=false; to remove it, ~{path}."
@@ -74,8 +77,8 @@ def _stage_entry(stack: str, name: str, entry: Any) -> Any:
     cls = REGISTRY[STACKS[stack]].get(str(entry.get("type", name) if isinstance(entry, Mapping) else name).lower())
     own = list(parameters(cls)) if cls else []
     if not isinstance(entry, Mapping):
-        example = f"{path}.{own[0]}={spell(entry)}" if own else f"{path}={{}}"
-        raise ConfigError(f"{path} is {spell(entry)}, but must be a mapping of parameters, as in {example}.")
+        example = f"{path}.{own[0]}={format_value(entry)}" if own else f"{path}={{}}"
+        raise ConfigError(f"{path} is {format_value(entry)}, but must be a mapping of parameters, as in {example}.")
     return fold_case(entry, [*common_keys(stack), *([] if "_target_" in entry else own)], f"{path}.")
 
 

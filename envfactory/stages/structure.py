@@ -10,7 +10,7 @@ from envfactory.spaces.flat import Flattener
 from envfactory.spaces.nest import FLOAT32
 from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
 from envfactory.stages.base import Context, Rows, Stage
-from envfactory.stages.params import param, spell
+from envfactory.stages.params import format_value, param
 from envfactory.stages.selection import find_keys
 
 
@@ -30,7 +30,7 @@ class Flatten(Stage, family="observation", name="flatten"):
         dropped = find_keys(space, self.drop, "drop") if self.drop else ()
         self._flatten = Flattener(space, dropped, self.key_order == "sorted")
         if not self._flatten.width:
-            raise ConfigError(f"nothing is left of {describe(space)} with drop={spell(self.drop)}. Drop less.")
+            raise ConfigError(f"nothing is left of {describe(space)} with drop={format_value(self.drop)}. Drop less.")
         self.layout = self._flatten.layout
         self.only_casts = isinstance(space, spaces.Box) and len(space.shape) == 1
         self.idle = self.only_casts and space.dtype == FLOAT32
@@ -51,7 +51,9 @@ class Select(Stage, family="observation", name="select"):
 
     def __post_init__(self) -> None:
         if (self.keep is None) == (self.drop is None):
-            raise ConfigError(f"keep is {spell(self.keep)} and drop is {spell(self.drop)}. Set exactly one of them.")
+            raise ConfigError(
+                f"keep is {format_value(self.keep)} and drop is {format_value(self.drop)}. Set exactly one of them."
+            )
 
     def setup(self, space: Space, context: Context) -> Space:
         if isinstance(self.keep, str):
@@ -78,7 +80,7 @@ class _OnElements(Stage):
             raise ConfigError(f"needs a vector, but the space here is {describe(space)}. Put flatten before it.")
         size = space.shape[0]
         if not self.indices or not all(-size <= index < size for index in self.indices):
-            raise ConfigError(f"indices is {spell(self.indices)}; give one or more from 0 to {size - 1}.")
+            raise ConfigError(f"indices is {format_value(self.indices)}; give one or more from 0 to {size - 1}.")
         self.columns = np.array(self.indices) % size
 
 

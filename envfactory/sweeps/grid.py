@@ -13,7 +13,7 @@ from envfactory.config import overrides
 from envfactory.config.compose import Request
 from envfactory.config.layers import GROUPS
 from envfactory.errors import ConfigError, located, suggest
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ def expand(request: Request) -> Grid:
     base = Request(request.source, tuple(str(one.input_line) for one in for_files)).compose(interpolate=False)
     typed = [one for one in typed if not overrides.is_hydra(one)]
     with located("hydra.sweeper.params"):
-        declared = [overrides.parse(f"{key}={spell(value)}", options) for key, value in _declared(base.hydra).items()]
+        declared = [
+            overrides.parse(f"{key}={format_value(value)}", options) for key, value in _declared(base.hydra).items()
+        ]
     keys = [one.key_or_group for one in typed]
     if repeated := [one for one in typed if one.is_sweep_override() and keys.count(one.key_or_group) > 1]:
         raise ConfigError(f"{repeated[0].key_or_group} is swept, and set again. Give all its values in one override.")
@@ -73,7 +75,9 @@ def _declared(hydra: dict[str, Any]) -> dict[str, Any]:
     sweeper = hydra.get("sweeper") or {}
     params = (sweeper.get("params") or {}) if isinstance(sweeper, dict) and set(sweeper) <= {"params"} else None
     if not isinstance(params, dict):
-        raise ConfigError(f"hydra.sweeper is {spell(sweeper)}. It takes only params, a mapping such as `seed: 0,1,2`.")
+        raise ConfigError(
+            f"hydra.sweeper is {format_value(sweeper)}. It takes only params, a mapping such as `seed: 0,1,2`."
+        )
     return params
 
 

@@ -10,7 +10,7 @@ from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.errors import ConfigError
 from envfactory.runs.run import Run, resolved
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 from envfactory.stages.spec import STACKS
 from envfactory.sweeps.directory import Job, Sweep, label
 from envfactory.sweeps.grid import Grid, expand
@@ -24,14 +24,14 @@ class Checked:
     sweep: Sweep
     first: Config
     notes: list[str]
-    doubts: dict[Advice, list[str]]  # the variants that each is about
+    warnings: dict[Advice, list[str]]  # the variants that each is about
 
 
 def check_sweep(request: Request) -> Checked:
     grid = expand(request)
     jobs: dict[str, Job] = {}  # by config
     notes, variants = list[str](), dict[str, Config]()
-    doubts: dict[Advice, list[str]] = {}
+    warnings: dict[Advice, list[str]] = {}
     mistakes: dict[str, str] = {}
     for point in grid.points:
         values = dict(line.lstrip("+").partition("=")[::2] for line in point)
@@ -42,8 +42,8 @@ def check_sweep(request: Request) -> Checked:
             if name not in variants:
                 variants[name] = config
                 with contextlib.closing(Run(config)) as run:
-                    for doubt in run.doubts:
-                        doubts.setdefault(doubt, []).append(name)
+                    for advice in run.warnings:
+                        warnings.setdefault(advice, []).append(name)
         except ConfigError as error:
             mistakes.setdefault(str(error), name if swept else "")
             if len(mistakes) == _MOST_MISTAKES:
@@ -65,13 +65,14 @@ def check_sweep(request: Request) -> Checked:
     notes += _check_baselines(grid)
     arguments = [*([] if request.source is None else [str(request.source)]), *request.overrides]
     sweep = Sweep(arguments, list(jobs.values()), grid.hydra, grid.hydra_overrides)
-    return Checked(sweep, next(iter(variants.values())), list(dict.fromkeys(notes)), doubts)
+    return Checked(sweep, next(iter(variants.values())), list(dict.fromkeys(notes)), warnings)
 
 
 def _stacks(config: Config) -> dict[str, list[str]]:
     return {
         stack: [
-            " ".join([spec.name, *(f"{key}={spell(value)}" for key, value in spec.changed().items())]) for spec in specs
+            " ".join([spec.name, *(f"{key}={format_value(value)}" for key, value in spec.changed().items())])
+            for spec in specs
         ]
         for stack, specs in config.stacks.items()
         if specs

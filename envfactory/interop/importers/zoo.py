@@ -11,11 +11,11 @@ from gymnasium import spaces
 
 from envfactory.config.yaml_file import read_yaml, without_blanks
 from envfactory.errors import ConfigError, located, suggest
-from envfactory.interop.imported import Imported, Piece, Section, is_atari
-from envfactory.interop.zoo_wrappers import Translator, ZooWrapper, read_wrappers
+from envfactory.interop.importers.imported import Imported, Piece, Section, is_atari
+from envfactory.interop.importers.zoo_wrappers import Translator, ZooWrapper, read_wrappers
 from envfactory.spaces.structure import Space, box
 from envfactory.stages import Context
-from envfactory.stages.params import Parameter, as_flag, is_null, spell
+from envfactory.stages.params import Parameter, as_flag, format_value, is_null
 from envfactory.stages.spec import read_spec
 
 _KEYS = ("env_wrapper", "vec_env_wrapper", "normalize", "gamma", "frame_stack", "n_envs", "env_kwargs")
@@ -40,7 +40,9 @@ def import_zoo(path: Path, env_id: str) -> Imported:
         name = _entry_name(entries, env_id)
         with located(name):
             if not isinstance(entries[name], Mapping):
-                raise ConfigError(f"the entry is {spell(entries[name]) or 'empty'}. Indent its keys under its name.")
+                raise ConfigError(
+                    f"the entry is {format_value(entries[name]) or 'empty'}. Indent its keys under its name."
+                )
             imported = Imported(f"{env_id}, from the entry {name} of {path.name}.")
             _translate(Section(entries[name], _KEYS), env_id, imported)
             return imported.checked()
@@ -96,7 +98,7 @@ def _undoubled(env_id: str, env_kwargs: dict[str, Any], kinds: set[str], importe
         changes["repeat_action_probability"] = 0.0
     if changes:
         imported.notes.append(
-            f"{env_id} skips or sticks by itself, and the zoo would do so twice. Set {spell(changes)}."
+            f"{env_id} skips or sticks by itself, and the zoo would do so twice. Set {format_value(changes)}."
         )
     return changes
 

@@ -9,8 +9,8 @@ from typing import Any
 from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from envfactory.envs.agents_base import AgentsAdapter
-from envfactory.envs.attachment import Attachment
+from envfactory.envs.adapters.agents_base import AgentsAdapter
+from envfactory.envs.adapters.attachment import Attachment
 from envfactory.pipeline.runner import Row
 
 

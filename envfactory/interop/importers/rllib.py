@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from envfactory.config.yaml_file import read_yaml, without_blanks
 from envfactory.errors import ConfigError, located
-from envfactory.interop.imported import Imported, Section, is_atari
-from envfactory.stages.params import spell
+from envfactory.interop.importers.imported import Imported, Section, is_atari
+from envfactory.stages.params import format_value
 
 _KEYS = (
     "env",
@@ -73,7 +73,7 @@ def _algorithm_config(written: dict[Any, Any]) -> dict[Any, Any]:
             if isinstance(one, Mapping) and {"env", "config"} & _lowered(one).keys()
         ]
         if len(examples) > 1:
-            raise ConfigError(f"it holds several experiments: {spell(examples)}. Give a file with one.")
+            raise ConfigError(f"it holds several experiments: {format_value(examples)}. Give a file with one.")
         written = written[examples[0]] if examples else written
     inner = _lowered(written).get("config")
     if not isinstance(inner, Mapping):

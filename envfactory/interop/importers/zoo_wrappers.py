@@ -7,8 +7,8 @@ from typing import Any
 
 from envfactory.config.yaml_file import without_blanks
 from envfactory.errors import ConfigError, located
-from envfactory.interop.imported import Piece
-from envfactory.stages.params import is_null, read_arguments, spell
+from envfactory.interop.importers.imported import Piece
+from envfactory.stages.params import format_value, is_null, read_arguments
 from envfactory.stages.spec import common_keys
 
 _SB3 = "stable_baselines3.common.atari_wrappers"
@@ -40,7 +40,8 @@ def read_wrappers(written: Any, key: str) -> list[ZooWrapper]:
         arguments = {} if is_null(arguments) else arguments
         if not (isinstance(target, str) and re.fullmatch(r"\w+(\.\w+)+", target) and isinstance(arguments, Mapping)):
             raise ConfigError(
-                f"{key} has the entry {spell(entry):.100}. Write `- package.Wrapper`, with arguments indented under it."
+                f"{key} has the entry {format_value(entry):.100}. "
+                "Write `- package.Wrapper`, with arguments indented under it."
             )
         wrappers.append(ZooWrapper(target, without_blanks({str(name): one for name, one in arguments.items()})))
     return wrappers
@@ -91,7 +92,9 @@ class Translator:
                 try:
                     return method(**read_arguments(method, wrapper.arguments, name))
                 except TypeError as error:
-                    raise ConfigError(f"its arguments, {spell(wrapper.arguments)}, don't fit ({error}).") from None
+                    raise ConfigError(
+                        f"its arguments, {format_value(wrapper.arguments)}, don't fit ({error})."
+                    ) from None
         return None
 
     def atari(

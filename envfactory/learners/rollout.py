@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envfactory.envs.attachment import attachment_of
-from envfactory.envs.simulators import kind_of
+from envfactory.envs.adapters import config_of, plan_of
+from envfactory.envs.simulators.lookup import kind_of
 from envfactory.learners.base import Turn
 from envfactory.pipeline.plan import SOLE_AGENT, Group
 from envfactory.spaces.nest import nest_of
@@ -22,12 +22,12 @@ class Outcome(NamedTuple):
     over: np.ndarray  # envs whose episode this step ended
 
 
-class Arena:
+class Rollout:
     def __init__(self, env: Any) -> None:
-        attachment = attachment_of(env)
-        self._env, self._autoreset = env, attachment.config.autoreset
-        self.num_envs = attachment.config.num_envs or 1
-        self.groups: dict[Any, Group] = {agent: group for group in attachment.plan.groups for agent in group.agents}
+        config = config_of(env)
+        self._env, self._autoreset = env, config.autoreset
+        self.num_envs = config.num_envs or 1
+        self.groups: dict[Any, Group] = {agent: group for group in plan_of(env).groups for agent in group.agents}
         self._observations = {agent: nest_of(group.observation_space) for agent, group in self.groups.items()}
         self._actions = {agent: nest_of(group.action_space, "action") for agent, group in self.groups.items()}
         self._everywhere, self._nowhere = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
@@ -56,14 +56,14 @@ def _mask(observation: Any, info: dict) -> Any:
     return observation.get(ACTION_MASK, info.get(ACTION_MASK)) if type(observation) is dict else info.get(ACTION_MASK)
 
 
-class _Single(Arena):
+class _Single(Rollout):
     def step(self, policy: Policy) -> Outcome:
         action = self._ask_one(policy, SOLE_AGENT, self._seen, self._info, self._starting)
         self._seen, reward, terminated, truncated, self._info = self._env.step(action)
         return Outcome(1, {SOLE_AGENT: reward}, {SOLE_AGENT: True}, self._close_step(terminated or truncated))
 
 
-class _Parallel(Arena):
+class _Parallel(Rollout):
     def step(self, policy: Policy) -> Outcome:
         actions = {
             agent: self._ask_one(policy, agent, self._seen[agent], self._info.get(agent, {}), self._starting)
@@ -73,7 +73,7 @@ class _Parallel(Arena):
         return Outcome(len(actions), rewards, dict.fromkeys(rewards, True), self._close_step(not self._env.agents))
 
 
-class _TurnBased(Arena):
+class _TurnBased(Rollout):
     def reset(self, seed: int | None = None) -> None:
         self._env.reset(seed=seed)
         self._moved: set[Any] = set()
@@ -88,7 +88,7 @@ class _TurnBased(Arena):
         return Outcome(int(moves), {agent: reward}, {agent: True}, self._close_step(not env.agents))
 
 
-class _Vector(Arena):
+class _Vector(Rollout):
     def step(self, policy: Policy) -> Outcome:
         turn = Turn(SOLE_AGENT, self._seen, self._starting, _mask(self._seen, self._info))
         self._seen, rewards, terminated, truncated, self._info = self._env.step(policy(turn))
@@ -125,8 +125,7 @@ class _MultiAgentVector(_Vector):
         return Outcome(int(np.count_nonzero([*acting.values()])), rewards, acting, self._settle(over))
 
 
-def arena_of(env: Any) -> Arena:
-    attachment = attachment_of(env)
-    if attachment.config.num_envs:
-        return (_MultiAgentVector if attachment.plan.blueprint.agents else _Vector)(env)
+def rollout_of(env: Any) -> Rollout:
+    if config_of(env).num_envs:
+        return (_MultiAgentVector if plan_of(env).blueprint.agents else _Vector)(env)
     return {"single": _Single, "parallel": _Parallel, "turn_based": _TurnBased}[kind_of(env)](env)

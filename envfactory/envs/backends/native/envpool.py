@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from envfactory.config.settings import Config
-from envfactory.envs.attachment import env_seeds
-from envfactory.envs.maker import Maker
-from envfactory.envs.native.base import refusal
-from envfactory.envs.native.pooled import Info
-from envfactory.envs.native.rules import AtariRules
-from envfactory.envs.simulators import blaming_config
+from envfactory.envs.backends.native.base import refusal
+from envfactory.envs.backends.native.pooled import Info
+from envfactory.envs.backends.native.rules import AtariRules
+from envfactory.envs.seeds import env_seeds
+from envfactory.envs.simulators.lookup import blaming_config
+from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.spaces.structure import describe, is_array
@@ -112,6 +112,6 @@ def plain_envpool(config: Config, maker: Maker, first: Any) -> EnvPool:
         if not (is_array(ours) and is_array(other) and ours.shape == other.shape):
             raise refusal(config, f"env={config.env}", f"EnvPool's has {describe(other)} for {describe(ours)}.")
     settings = dict(maker.arguments)
-    if limit := step_limit(config.stacks["wrappers"], settings.get("max_episode_steps")):
+    if limit := step_limit([spec for spec, _ in maker.wrappers], settings.get("max_episode_steps")):
         settings["max_episode_steps"] = limit
     return EnvPool(config, task, settings)

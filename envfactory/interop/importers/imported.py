@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from envfactory.config.yaml_file import as_yaml, escaped
-from envfactory.envs import simulators
+from envfactory.envs.simulators import lookup
 from envfactory.errors import ConfigError, printable
 from envfactory.spaces.structure import Space
-from envfactory.stages.params import Parameter, is_null, spell
+from envfactory.stages.params import Parameter, format_value, is_null
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import fold_case, read_stacks
 
@@ -58,14 +58,12 @@ class Imported:
             if ":" in name:
                 raise ConfigError("its module is not imported to find out")
             with warnings.catch_warnings(action="ignore"):
-                env = simulators.find(name).make({}, registered_limit=True)
+                env = lookup.find(name).make({}, registered_limit=True)
         except ConfigError as error:
             self.notes.append(f"{env_id} was not looked at, and is taken to show no images: {error}")
             return None, None
         with contextlib.closing(env):
-            return (env.observation_space if simulators.kind_of(env) == "single" else None), simulators.own_step_limit(
-                env
-            )
+            return (env.observation_space if lookup.kind_of(env) == "single" else None), lookup.own_step_limit(env)
 
 
 def is_atari(env_id: str) -> bool:
@@ -85,7 +83,7 @@ class Section:
     def __init__(self, written: Any, known: Collection[str], path: str = "") -> None:
         self._prefix = f"{path}." if path else ""
         if not (is_null(written) or isinstance(written, Mapping)):
-            raise ConfigError(f"{path} is {spell(written):.60}, but must be a mapping.")
+            raise ConfigError(f"{path} is {format_value(written):.60}, but must be a mapping.")
         self.left = fold_case({} if is_null(written) else written, known, self._prefix)
         for key in self.left:
             if key not in known and (near := difflib.get_close_matches(str(key).lower(), known, 1, cutoff=0.88)):

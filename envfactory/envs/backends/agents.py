@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envfactory.envs.maker import state_space_of
+from envfactory.envs.simulators.maker import state_space_of
 from envfactory.pipeline.runner import Row
 from envfactory.spaces.nest import nest_of
 
@@ -16,7 +16,7 @@ REWARD, TERMINATED, TRUNCATED, OBSERVED, STAYING = range(5)
 INFOS = "infos"
 
 
-class Team(gym.Env):
+class AgentsAsEnv(gym.Env):
     """Observations and actions are tuples by agent, with the global state last if asked for.
 
     An absent agent's observation is zeros. The episode terminates when no agent is left.
@@ -72,5 +72,5 @@ class Team(gym.Env):
         return self.env if hasattr(self.env, name) else self.env.unwrapped
 
 
-def make_team(make: Callable[[int], Any], with_state: bool, index: int) -> Team:
-    return Team(make(index), with_state)
+def make_agents_env(make: Callable[[int], Any], with_state: bool, index: int) -> AgentsAsEnv:
+    return AgentsAsEnv(make(index), with_state)

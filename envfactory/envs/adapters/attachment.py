@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from envfactory.config.settings import Config
+from envfactory.envs.seeds import env_seeds
 from envfactory.errors import ConfigError
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.plan import Plan
@@ -32,16 +33,6 @@ class Attachment:
     def require_reset(self) -> None:
         if not self.was_reset:
             raise gym.error.ResetNeeded("Call reset() first.")
-
-
-def env_seeds(seed: int | None, count: int) -> list[int]:
-    """Unlike `seed + i`, these share nothing with those of a neighbouring seed."""
-    return np.random.SeedSequence(seed).generate_state(count).tolist()
-
-
-def derived_seed(seed: int | None, purpose: str) -> int | None:
-    """A seed of its own for each use of the config's."""
-    return None if seed is None else int(np.random.SeedSequence(seed, spawn_key=purpose.encode()).generate_state(1)[0])
 
 
 def attachment_of(env: Any) -> Attachment:

@@ -5,12 +5,12 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from envfactory.config.settings import Config
-from envfactory.envs.maker import Maker
-from envfactory.envs.native.ale import AlePool
-from envfactory.envs.native.entry_point import from_entry_point
-from envfactory.envs.native.envpool import atari_envpool, plain_envpool
-from envfactory.envs.native.pooled import PooledEnv
-from envfactory.envs.native.rules import atari_rules, is_atari
+from envfactory.envs.backends.native.ale import AlePool
+from envfactory.envs.backends.native.entry_point import from_entry_point
+from envfactory.envs.backends.native.envpool import atari_envpool, plain_envpool
+from envfactory.envs.backends.native.pooled import PooledEnv
+from envfactory.envs.backends.native.rules import atari_rules, is_atari
+from envfactory.envs.simulators.maker import Maker
 
 
 def make_native(config: Config, maker: Maker, first: Any) -> VectorEnv:

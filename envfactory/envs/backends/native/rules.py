@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from envfactory.config.settings import Config
-from envfactory.envs.maker import Maker
-from envfactory.envs.native.base import refusal
+from envfactory.envs.backends.native.base import refusal
+from envfactory.envs.simulators.maker import Maker
 from envfactory.stages.wrappers.atari import has_fire
 from envfactory.stages.wrappers.base import shorter
 from envfactory.stages.wrappers.timing import Skipping

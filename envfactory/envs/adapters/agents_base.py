@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from envfactory.envs.attachment import Attachment
+from envfactory.envs.adapters.attachment import Attachment
 from envfactory.pipeline.runner import Row
 from envfactory.spaces.structure import Space
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from envfactory.config.settings import Config
-from envfactory.envs.workers import SupervisedVectorEnv
+from envfactory.envs.backends.workers import SupervisedVectorEnv
 
 
 def autoreset_mode(config: Config) -> AutoresetMode:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from envfactory.envs.attachment import Attachment
+from envfactory.envs.adapters.attachment import Attachment
 from envfactory.errors import DataError
 from envfactory.spaces.structure import Space
 

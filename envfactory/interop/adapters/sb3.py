@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from envfactory.envs.attachment import attachment_of
-from envfactory.envs.simulators import kind_of
+from envfactory.envs.adapters import config_of, plan_of
+from envfactory.envs.simulators.lookup import kind_of
 from envfactory.errors import ConfigError, DataError
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.nest import nest_of
@@ -21,9 +21,9 @@ class Sb3Env(VecEnv):
     """Rows are laid out by agent, then by env."""
 
     def __init__(self, env: Any) -> None:
-        attachment = attachment_of(env)
-        self.env, self.pipeline = env, attachment.pipeline
-        config, groups = attachment.config, attachment.plan.groups
+        plan = plan_of(env)
+        self.env, self.pipeline = env, env.pipeline
+        config, groups = config_of(env), plan.groups
         if config.num_envs is None and kind_of(env) == "turn_based":
             raise ConfigError(f"{config.env} is turn-based, and Stable-Baselines3 moves all its rows at once.")
         if len({(digest(group.observation_space), digest(group.action_space)) for group in groups}) > 1:
@@ -32,7 +32,7 @@ class Sb3Env(VecEnv):
                 f"Stable-Baselines3 has one policy, but the agents' spaces differ ({each}). "
                 "For observations, add connectors.flatten={} and connectors.pad={}."
             )
-        self._agents, self._vector = attachment.plan.blueprint.agents, config.num_envs is not None
+        self._agents, self._vector = plan.blueprint.agents, config.num_envs is not None
         self._envs, self._same_step = config.num_envs or 1, config.autoreset == "same_step"
         if self._vector and not (self._same_step or env.resets_partly):
             raise ConfigError(

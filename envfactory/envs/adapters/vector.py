@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from numpy import asarray, zeros
 
-from envfactory.envs.attachment import Attachment
-from envfactory.envs.episodes import DONE, IDLE, IDLE_AGAIN, TERMINATED, TRUNCATED, Tally, episode_info
-from envfactory.envs.vector_base import VectorAdapter
+from envfactory.envs.adapters.attachment import Attachment
+from envfactory.envs.adapters.episodes import DONE, IDLE, IDLE_AGAIN, TERMINATED, TRUNCATED, Tally, episode_info
+from envfactory.envs.adapters.vector_base import VectorAdapter
 from envfactory.errors import DataError
 from envfactory.spaces.nest import BOOL, FLOAT64
 from envfactory.spaces.structure import is_array

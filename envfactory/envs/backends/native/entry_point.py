@@ -8,11 +8,11 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envfactory.config.settings import Config
-from envfactory.envs.attachment import derived_seed
-from envfactory.envs.backends import autoreset_mode
-from envfactory.envs.maker import Maker
-from envfactory.envs.native.base import OneSimulator, refusal
-from envfactory.envs.simulators import blaming_config
+from envfactory.envs.backends.native.base import OneSimulator, refusal
+from envfactory.envs.backends.sync import autoreset_mode
+from envfactory.envs.seeds import derived_seed
+from envfactory.envs.simulators.lookup import blaming_config
+from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
 from envfactory.stages.params import read_arguments
 

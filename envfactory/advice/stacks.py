@@ -7,11 +7,11 @@ from gymnasium import spaces
 
 from envfactory.advice import Advice, unsilenced
 from envfactory.advice.layout import Layout
-from envfactory.config.settings import Doubt
+from envfactory.config.settings import WarningName
 from envfactory.pipeline.plan import Group, Plan
 from envfactory.spaces.nest import nest_of
 from envfactory.stages.normalize import MeanStd
-from envfactory.stages.params import spell
+from envfactory.stages.params import format_value
 from envfactory.stages.rewards import ClipReward
 from envfactory.stages.spec import Spec
 from envfactory.stages.wrappers.base import limit_when_skipping
@@ -19,7 +19,7 @@ from envfactory.stages.wrappers.base import limit_when_skipping
 _TIGHT_REWARD_CLIP = 5  # normalised rewards pass this seldom, so a wider clip only catches outliers
 _LIMIT_IN_FRAMES = 100_000  # Atari's usual limit is 108,000 frames; nobody means that many steps
 
-_STANDARDISED: dict[Doubt, tuple[tuple[str, ...], str]] = {
+_STANDARDISED: dict[WarningName, tuple[tuple[str, ...], str]] = {
     "normalized_categories": (
         ("one-hot", "mask", "agent id"),
         "Zeros and ones then drift as the statistics do, and a rare 1 becomes huge",
@@ -28,7 +28,7 @@ _STANDARDISED: dict[Doubt, tuple[tuple[str, ...], str]] = {
 }
 
 
-def doubts(plan: Plan, silence: Sequence[Doubt]) -> list[Advice]:
+def stack_warnings(plan: Plan, silence: Sequence[WarningName]) -> list[Advice]:
     found = [*_frame_limits(plan.blueprint.stacks["wrappers"])]
     for group in plan.all_groups:
         found += [*_standardised(group), *_hidden_normalizers(group), *_orders(group)]
@@ -44,7 +44,7 @@ def _pairs(specs: Sequence[Spec], first: str, *later: str) -> Iterator[tuple[Spe
 def _move(spec: Spec, side: str, anchor: Spec) -> tuple[str, ...]:
     """The overrides that put a stage before or after another, which may be in another stack."""
     place = f"{anchor.stack}.{spec.name}"
-    settings = [f"~{spec.path}", *(f"{place}.{key}={spell(value)}" for key, value in spec.changed().items())]
+    settings = [f"~{spec.path}", *(f"{place}.{key}={format_value(value)}" for key, value in spec.changed().items())]
     return *(settings if spec.stack != anchor.stack else ()), f"{place}.{side}={anchor.name}"
 
 
@@ -111,6 +111,8 @@ def _spare(group: Group, layout: Layout, place: int) -> tuple[str, ...]:
         mixed = [path for path in boxes if not layout.where(layout.labels[earlier][path], ("values", "padding")).all()]
         plain = {path[:1] for path in boxes} - {path[:1] for path in mixed}
         if plain and (not mixed or isinstance(step.before, spaces.Dict)):
-            keys = [f"{step.spec.stack}.{spec.name}.keys={spell(sorted(key for (key,) in plain))}"] if mixed else []
+            keys = (
+                [f"{step.spec.stack}.{spec.name}.keys={format_value(sorted(key for (key,) in plain))}"] if mixed else []
+            )
             return *(_move(spec, "before", step.spec) if earlier < place else ()), *keys
     return (f"~{spec.path}",)

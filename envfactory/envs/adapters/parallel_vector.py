@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envfactory.envs.attachment import Attachment
-from envfactory.envs.episodes import Tally, episode_info
-from envfactory.envs.team import INFOS, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
-from envfactory.envs.vector_base import VectorAdapter
+from envfactory.envs.adapters.attachment import Attachment
+from envfactory.envs.adapters.episodes import Tally, episode_info
+from envfactory.envs.adapters.vector_base import VectorAdapter
+from envfactory.envs.backends.agents import INFOS, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
 from envfactory.errors import DataError
 from envfactory.pipeline.runner import Runner
 from envfactory.spaces.nest import nest_of

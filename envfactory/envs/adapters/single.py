@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from envfactory.envs.attachment import Attachment
+from envfactory.envs.adapters.attachment import Attachment
 from envfactory.pipeline.runner import Row
 from envfactory.stages.wrappers.base import LIFE_LOST
 

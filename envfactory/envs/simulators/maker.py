@@ -3,7 +3,7 @@
 from typing import Any
 
 from envfactory.config.settings import Config
-from envfactory.envs import simulators
+from envfactory.envs.simulators import lookup
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.stages.stack import step_limit
@@ -12,9 +12,9 @@ from envfactory.stages.wrappers.base import Site
 
 class Maker:
     def __init__(self, config: Config, evaluation: bool = False) -> None:
-        self.simulator = simulators.find(config.env)
+        self.simulator = lookup.find(config.env)
         self._stacks, self.evaluation = config.stacks, evaluation
-        self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"]]
+        self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"] if spec.runs(evaluation)]
         needed = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self.arguments = self.simulator.arguments(needed | config.env_kwargs)
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
@@ -25,9 +25,9 @@ class Maker:
     def first(self) -> tuple[Any, Blueprint]:
         """Env 0, and the blueprint of the pipeline that fits it."""
         bare = self._bare()
-        limit = step_limit(self._stacks["wrappers"], simulators.own_step_limit(bare))
+        limit = step_limit([spec for spec, _ in self.wrappers], lookup.own_step_limit(bare))
         env = self._wrap(bare, 0)
-        if simulators.kind_of(env) == "single":
+        if lookup.kind_of(env) == "single":
             return env, Blueprint(self._stacks, {SOLE_AGENT: (env.observation_space, env.action_space)}, None, limit)
         spaces = {agent: (env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents}
         return env, Blueprint(self._stacks, spaces, state_space_of(env), limit)
@@ -39,7 +39,7 @@ class Maker:
         site = Site(index, self.evaluation, self._types)
         try:
             for spec, wrapper in self.wrappers:
-                kind = simulators.kind_of(env)
+                kind = lookup.kind_of(env)
                 with located(spec.path):
                     if kind == "turn_based" and not spec.target:
                         raise ConfigError("can't wrap a turn-based env, where a step is one agent's move. Remove it.")

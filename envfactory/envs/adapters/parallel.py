@@ -8,8 +8,8 @@ import numpy as np
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from envfactory.envs.agents_base import AgentsAdapter
-from envfactory.envs.attachment import Attachment
+from envfactory.envs.adapters.agents_base import AgentsAdapter
+from envfactory.envs.adapters.attachment import Attachment
 from envfactory.errors import DataError
 from envfactory.pipeline.runner import Row, Runner
 from envfactory.stages import Rows

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from envfactory.config.settings import Config
-from envfactory.envs.native.pooled import Info
-from envfactory.envs.native.rules import AtariRules
+from envfactory.envs.backends.native.pooled import Info
+from envfactory.envs.backends.native.rules import AtariRules
 from envfactory.imports import require
 
 _INFO_KEYS = ("lives", "frame_number", "episode_frame_number")

@@ -1,0 +1,1 @@
+"""From the text in `env` to a simulator with its wrappers on."""
