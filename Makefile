@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Libraries that the tests try us with. Their own requirements are viewers and loggers that no test opens.
+PEERS := gymnasium-robotics lbforaging multi-agent-ale-py pyvers rsl-rl-lib rware shimmy six tensordict torchrl
 
 .PHONY: demo test trials lint docs benchmark
 
@@ -32,7 +34,8 @@ $(BIN)/pip:
 	touch $@
 
 # Torch goes first and pinned, or Stable-Baselines3 would pull the newest build.
-.venv/.dev: pyproject.toml | $(BIN)/pip
+.venv/.dev: pyproject.toml Makefile | $(BIN)/pip
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-deps $(PEERS)
 	touch $@ .venv/.base
