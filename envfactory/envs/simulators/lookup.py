@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envfactory.envs.simulators.quirks import usual_arguments
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import install_hint, require
 from envfactory.stages.params import read_arguments
@@ -18,10 +20,13 @@ from envfactory.stages.wrappers.base import limit_when_skipping, shorter
 
 # Ids that exist only once their package is imported.
 _PACKAGES = {
-    r"ALE/.*|.*NoFrameskip-v\d": "ale_py",
-    r"mpe/.*": "mpe2",
-    r"(MiniGrid|BabyAI)-.*": "minigrid",
-    r"(atari|butterfly|classic|sisl)/.*": "pettingzoo",
+    r"ALE/.*|.*NoFrameskip-v\d": ["ale_py"],
+    r"mpe/.*": ["mpe2"],
+    r"(MiniGrid|BabyAI)-.*": ["minigrid"],
+    r"(atari|butterfly|classic|sisl)/.*": ["pettingzoo"],
+    r"dm_control/.*": ["dm_control", "shimmy"],
+    r"Foraging-.*\dp-\d+f.*": ["lbforaging"],
+    r"rware-.*": ["rware"],
 }
 _MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker", "max_cycles"}  # taken by a registry's own `make`
 
@@ -34,7 +39,12 @@ class Simulator:
     creator: Callable[..., Any]
     spec: Any = None  # Gymnasium's or PettingZoo's; None for a plain callable
 
+    def takes(self, argument: str) -> bool:
+        declared = inspect.signature(self.creator).parameters
+        return argument in declared or any(entry.kind is entry.VAR_KEYWORD for entry in declared.values())
+
     def arguments(self, env_kwargs: dict[str, Any]) -> dict[str, Any]:
+        env_kwargs = usual_arguments(self.id) | env_kwargs
         for_make = {name: value for name, value in env_kwargs.items() if self.spec and name in _MAKE_ARGUMENTS}
         own = {name: value for name, value in env_kwargs.items() if name not in for_make}
         return read_arguments(self.creator, own, "env_kwargs") | read_arguments(dict_of, for_make, "env_kwargs")
@@ -83,9 +93,10 @@ def find(name: str | None) -> Simulator:
         module = require(module_name) if module_name else None
         if callable(creator := getattr(module, env_id, None)):
             return Simulator(name, creator)
-        for pattern, package in _PACKAGES.items():
-            if re.fullmatch(pattern, env_id, re.IGNORECASE):
-                require(package)
+        for pattern, packages in _PACKAGES.items():
+            if re.fullmatch(pattern, env_id, re.IGNORECASE) and env_id not in gym.registry:
+                for package in packages:
+                    require(package)
         spec = _registered(env_id)
     with blaming_config(spec.id, {}):
         entry = spec.entry_point or spec.vector_entry_point

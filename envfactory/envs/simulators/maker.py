@@ -4,7 +4,8 @@ from typing import Any
 
 from envfactory.config.settings import Config
 from envfactory.envs.simulators import lookup
-from envfactory.errors import ConfigError, located
+from envfactory.envs.simulators.quirks import refuse_undivided_agents
+from envfactory.errors import located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.stages.stack import step_limit
 from envfactory.stages.wrappers.base import Site
@@ -15,7 +16,8 @@ class Maker:
         self.simulator = lookup.find(config.env)
         self._stacks, self.evaluation = config.stacks, evaluation
         self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"] if spec.runs(evaluation)]
-        needed = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
+        wished = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
+        needed = {name: value for name, value in wished.items() if self.simulator.takes(name)}
         self.arguments = self.simulator.arguments(needed | config.env_kwargs)
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
 
@@ -41,9 +43,8 @@ class Maker:
             for spec, wrapper in self.wrappers:
                 kind = lookup.kind_of(env)
                 with located(spec.path):
-                    if kind == "turn_based" and not spec.target:
-                        raise ConfigError("can't wrap a turn-based env, where a step is one agent's move. Remove it.")
-                    env = wrapper.wrap(env, site) if kind == "single" else wrapper.wrap_parallel(env, site)
+                    env = wrapper.around(env, kind, site)
+            refuse_undivided_agents(env, [spec for spec, _ in self.wrappers])
         except BaseException:
             env.close()
             raise

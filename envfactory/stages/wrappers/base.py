@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from envfactory.errors import ConfigError
-from envfactory.stages.base import Registered
+from envfactory.stages.base import REGISTRY, Registered
 
 LIFE_LOST = "life_lost"  # in `info` when an episode ends but its game goes on
 
@@ -25,12 +25,21 @@ class Wrapper(Registered):
     # wrapper can't be transformed, and statistics gathered without it can't be restored.
     alters_steps = False
 
+    def around(self, env: Any, kind: str, site: Site) -> Any:
+        """The env with this wrapper on. `kind` is "single", "parallel" or "turn_based"."""
+        by_kind = {"single": self.wrap, "parallel": self.wrap_parallel, "turn_based": self.wrap_turn_based}
+        return by_kind[kind](env, site)
+
     def wrap(self, env: gym.Env, site: Site) -> Any:
         raise NotImplementedError
 
     def wrap_parallel(self, env: Any, site: Site) -> Any:
+        names = [name for name, cls in REGISTRY["wrapper"].items() if cls.wrap_parallel is not Wrapper.wrap_parallel]
+        raise ConfigError(f"needs a single-agent env. A multi-agent env takes {', '.join(sorted(names))}.")
+
+    def wrap_turn_based(self, env: Any, site: Site) -> Any:
         raise ConfigError(
-            "needs a single-agent env. A multi-agent env takes time_limit, frame_skip and sticky_actions."
+            "can't wrap a turn-based env, where a step is one agent's move. Remove it, or put it after an opponent."
         )
 
     def step_limit(self, inner: int | None) -> int | None:

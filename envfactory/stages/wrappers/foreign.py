@@ -34,7 +34,7 @@ class ForeignWrapper(Wrapper):
             raise ConfigError(f"{self._name} returned {wrapped!r:.60}. A wrapper takes an env and returns one.")
         return wrapped
 
-    wrap_parallel = wrap
+    wrap_parallel = wrap_turn_based = wrap
 
     @property
     def _name(self) -> str:
