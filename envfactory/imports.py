@@ -1,7 +1,9 @@
 """Importing what a config names, and optional packages."""
 
+import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -43,3 +45,31 @@ def locate(target: str) -> Any:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"{target} can't be imported ({error}). {install_hint(target)}") from error
+
+
+def instantiated(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with a new object from Hydra's `instantiate` for each mapping in them that has a `_target_`."""
+    return {name: _instantiated(value, name) for name, value in arguments.items()}
+
+
+def _instantiated(value: Any, path: str) -> Any:
+    if type(value) is list:
+        return [_instantiated(item, f"{path}.{place}") for place, item in enumerate(value)]
+    if type(value) is not dict:
+        return value
+    if "_target_" not in value:
+        return {key: _instantiated(item, f"{path}.{key}") for key, item in value.items()}
+    # Imported here, so that a deployed pipeline never loads Hydra.
+    from hydra.errors import HydraException
+    from hydra.utils import instantiate
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        made = instantiate(value)
+    except (HydraException, OmegaConfBaseException, TypeError, ValueError) as error:
+        reason = " ".join(str(error).partition(", set env var")[0].split())
+        raise ConfigError(f"{path} can't be made from its _target_. {reason}") from error
+    if isinstance(made, functools.partial):
+        # Hydra's subclass vets its target again at each call, which costs as much as dozens of CartPole steps.
+        return functools.partial(made.func, *made.args, **made.keywords)
+    return made

@@ -1,3 +1,3 @@
-# The last 4 observations, flattened.
+# The last 4 observations, each flattened, as the rows of a matrix.
 flatten: {}
 frame_stack: {}

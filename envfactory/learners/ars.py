@@ -1,6 +1,6 @@
 """Augmented Random Search (Mania, Guy and Recht, 2018)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,3 +90,10 @@ class Ars(Learner, name="ars"):
 
     def weights(self) -> dict[str, np.ndarray]:
         return self._weights
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        given = {name: matrix.shape for name, matrix in weights.items()}
+        needed = {name: matrix.shape for name, matrix in self._weights.items()}
+        if given != needed:
+            raise ConfigError(f"the weights have the shapes {given}, but learner=ars needs {needed} on this env.")
+        self._weights = {name: np.array(weights[name], np.float64) for name in needed}

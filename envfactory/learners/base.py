@@ -48,6 +48,13 @@ class Learner(Declared):
         """What to keep in the run's `policy.safetensors`."""
         return {}
 
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """The inverse of `weights`: after `setup` and this, `act` plays as the learner that gave them did."""
+        raise ConfigError(
+            f"{type(self).__name__} does not define load_weights(weights), so it can't be put back as it was trained. "
+            "Define it as the inverse of weights(); it may be empty if the learner keeps nothing."
+        )
+
 
 def read_learner(written: Mapping[str, Any]) -> tuple[Learner, dict[str, Any]]:
     """A new learner from a config's `learner`, and that section with every default spelt out."""

@@ -1,7 +1,7 @@
 """The baseline that learns nothing."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,3 +34,6 @@ class Random(Learner, name="random"):
             self._batched[key] = batch_space(copy.deepcopy(space), count)
             self._batched[key].seed(int(self._random.integers(2**31)))
         return self._batched[key].sample()
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """It has none."""
