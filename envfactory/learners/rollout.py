@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envfactory.envs.adapters import config_of, plan_of
+from envfactory.envs.metrics import numbers_in, numbers_in_batch
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.learners.base import Turn
 from envfactory.pipeline.plan import SOLE_AGENT, Group
@@ -20,6 +21,7 @@ class Outcome(NamedTuple):
     rewards: dict[Any, Any]  # for each agent that was present somewhere
     present: dict[Any, Any]  # in which envs each of them was
     over: np.ndarray  # envs whose episode this step ended
+    infos: dict[Any, Any]  # for each agent, what `Rollout.numbers` reads: this step's `info`, before any reset
 
 
 class Rollout:
@@ -38,6 +40,9 @@ class Rollout:
 
     def step(self, policy: Policy) -> Outcome:
         raise NotImplementedError
+
+    def numbers(self, info: dict, agent: Any, env: int) -> dict[str, float]:
+        return numbers_in(info)
 
     def _ask_one(self, policy: Policy, agent: Any, observation: Any, info: dict, starting: np.ndarray) -> Any:
         mask = _mask(observation, info)
@@ -60,7 +65,8 @@ class _Single(Rollout):
     def step(self, policy: Policy) -> Outcome:
         action = self._ask_one(policy, SOLE_AGENT, self._seen, self._info, self._starting)
         self._seen, reward, terminated, truncated, self._info = self._env.step(action)
-        return Outcome(1, {SOLE_AGENT: reward}, {SOLE_AGENT: True}, self._close_step(terminated or truncated))
+        infos = {SOLE_AGENT: self._info}
+        return Outcome(1, {SOLE_AGENT: reward}, {SOLE_AGENT: True}, self._close_step(terminated or truncated), infos)
 
 
 class _Parallel(Rollout):
@@ -70,7 +76,8 @@ class _Parallel(Rollout):
             for agent in self._env.agents
         }
         self._seen, rewards, _, _, self._info = self._env.step(actions)
-        return Outcome(len(actions), rewards, dict.fromkeys(rewards, True), self._close_step(not self._env.agents))
+        infos, present = self._info, dict.fromkeys(rewards, True)
+        return Outcome(len(actions), rewards, present, self._close_step(not self._env.agents), infos)
 
 
 class _TurnBased(Rollout):
@@ -85,7 +92,7 @@ class _TurnBased(Rollout):
         starting = self._nowhere if agent in self._moved else self._everywhere
         env.step(self._ask_one(policy, agent, observation, info, starting) if moves else None)
         self._moved.add(agent)
-        return Outcome(int(moves), {agent: reward}, {agent: True}, self._close_step(not env.agents))
+        return Outcome(int(moves), {agent: reward}, {agent: True}, self._close_step(not env.agents), {agent: info})
 
 
 class _Vector(Rollout):
@@ -93,7 +100,11 @@ class _Vector(Rollout):
         turn = Turn(SOLE_AGENT, self._seen, self._starting, _mask(self._seen, self._info))
         self._seen, rewards, terminated, truncated, self._info = self._env.step(policy(turn))
         steps = self.num_envs - int(np.count_nonzero(self._info["filler"]))
-        return Outcome(steps, {SOLE_AGENT: rewards}, {SOLE_AGENT: True}, self._settle(terminated | truncated))
+        infos = {SOLE_AGENT: self._info}
+        return Outcome(steps, {SOLE_AGENT: rewards}, {SOLE_AGENT: True}, self._settle(terminated | truncated), infos)
+
+    def numbers(self, info: dict, agent: Any, env: int) -> dict[str, float]:
+        return numbers_in_batch(info, agent, env)
 
     def _settle(self, over: np.ndarray) -> np.ndarray:
         self._starting = self._info["filler"] if self._autoreset == "next_step" else over
@@ -122,7 +133,8 @@ class _MultiAgentVector(_Vector):
         }
         self._seen, rewards, _, _, self._info = self._env.step(actions)
         over = self._info["_final_obs"] if "_final_obs" in self._info else ~np.any([*self._env.playing().values()], 0)
-        return Outcome(int(np.count_nonzero([*acting.values()])), rewards, acting, self._settle(over))
+        infos = dict.fromkeys(rewards, self._info)
+        return Outcome(int(np.count_nonzero([*acting.values()])), rewards, acting, self._settle(over), infos)
 
 
 def rollout_of(env: Any) -> Rollout:

@@ -15,6 +15,7 @@ class Curve:
         self._steps, self._times = config.steps, config.evaluation.times
         self._score, self._on_progress = score, on_progress
         self._points: list[dict[str, float]] = []
+        self._scores: list[Score] = []
         self._taken, self._due = 0, self._steps / self._times
         self._clock, self._steps_before_clock = time.perf_counter(), 0
 
@@ -40,6 +41,11 @@ class Curve:
             "returns_by_agent": final.by_agent,
             "cut_off": final.cut_off,
             "curve": self._points,
+            "metrics": _along_the_curve([score.metrics for score in self._scores]),
+            "metrics_by_group": {
+                name: _along_the_curve([score.metrics_by_group.get(name, {}) for score in self._scores])
+                for name in final.metrics_by_group
+            },
             "seconds": seconds,
             "steps_per_second": (self._taken - self._steps_before_clock) / seconds,
         }
@@ -49,5 +55,11 @@ class Curve:
         if not math.isfinite(found.mean):
             raise DataError(f"the mean return after {self._taken:,} steps is {found.mean}. Mend the env's reward.")
         self._points.append({"steps": self._taken, "mean_return": found.mean})
+        self._scores.append(found)
         self._clock += time.perf_counter() - started
         return found
+
+
+def _along_the_curve(points: list[dict[str, float]]) -> dict[str, list[float | None]]:
+    names = dict.fromkeys(name for point in points for name in point)
+    return {name: [point.get(name) for point in points] for name in names}

@@ -4,6 +4,7 @@ from typing import Any
 
 from envfactory.config.settings import Config
 from envfactory.envs.simulators import lookup
+from envfactory.envs.simulators.meter import metered
 from envfactory.envs.simulators.quirks import refuse_undivided_agents
 from envfactory.errors import located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
@@ -20,6 +21,8 @@ class Maker:
         needed = {name: value for name, value in wished.items() if self.simulator.takes(name)}
         self.arguments = self.simulator.arguments(needed | config.env_kwargs)
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
+        foreign = [spec for spec, _ in self.wrappers if spec.target]
+        self._metered_beneath = foreign[0] if foreign and evaluation else None
 
     def make(self, index: int) -> Any:
         return self._wrap(self._bare(), index)
@@ -42,6 +45,8 @@ class Maker:
         try:
             for spec, wrapper in self.wrappers:
                 kind = lookup.kind_of(env)
+                if spec is self._metered_beneath:
+                    env = metered(env, kind)
                 with located(spec.path):
                     env = wrapper.around(env, kind, site)
             refuse_undivided_agents(env, [spec for spec, _ in self.wrappers])

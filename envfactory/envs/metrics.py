@@ -1,0 +1,41 @@
+"""What an episode can be scored by: its return, its length, and the numbers in its last `info`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from envfactory.pipeline.plan import SOLE_AGENT
+
+RETURN, LENGTH = "return", "length"
+_NOT_METRICS = frozenset({RETURN, LENGTH, "filler", "life_lost", "raw_obs", "raw_reward"})
+
+
+def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
+    """The entries of one agent's `info` that are a single number or flag."""
+    return {key: float(value) for key, value in info.items() if _is_number(value) and _is_metric(key)}
+
+
+def numbers_in_batch(info: Mapping[Any, Any], agent: Any, env: int) -> dict[str, float]:
+    """The same for one agent in one env, from the `info` of a vector env's step."""
+    if "_final_info" in info and info["_final_info"][env]:
+        info = info["final_info"]
+    if agent is not SOLE_AGENT:
+        info = info[agent]
+    return numbers_in(
+        {
+            key: column[env]
+            for key, column in info.items()
+            if isinstance(column, np.ndarray) and column.ndim and (f"_{key}" not in info or info[f"_{key}"][env])
+        }
+    )
+
+
+def _is_metric(key: Any) -> bool:
+    return isinstance(key, str) and key not in _NOT_METRICS and not key.startswith("_") and key.isprintable()
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.ndim == 0 and value.dtype.kind in "biuf"
+    return isinstance(value, int | float)

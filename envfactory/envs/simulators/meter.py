@@ -1,0 +1,41 @@
+"""Measuring the simulator's own return beneath other people's wrappers, which may change the reward."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+SIMULATOR_RETURN = "simulator_return"  # in `info` at every step, since a wrapper further out may end the episode
+
+
+def metered(env: Any, kind: str) -> Any:
+    """A turn-based env comes back as it is, and the report then declines to compare its wrappers."""
+    if kind == "single":
+        return _Meter(env)
+    if kind == "parallel":
+        from envfactory.envs.simulators._parallel_meter import ParallelMeter
+
+        return ParallelMeter(env)
+    return env
+
+
+class _Meter(gym.Wrapper):
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._return: Any = 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapper above was written for the env beneath, and may read its attributes."""
+        if name == "env" or name.startswith("__"):  # as when it is being copied
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = self.env.reset(**arguments)
+        self._return = 0.0
+        return observation, {**info, SIMULATOR_RETURN: 0.0}
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._return = self._return + (reward if type(reward) is float else np.float64(reward))  # may be a list
+        return observation, reward, terminated, truncated, {**info, SIMULATOR_RETURN: self._return}
