@@ -46,7 +46,8 @@ class _Loader:
                 for name in [*keys[family], *types]
             }
         tree["learner"] = dict.fromkeys(keys["learner"].get(written.get("learner", {}).get("type"), ()), "")
-        return OmegaConf.create(tree | {"env_kwargs": {}, "evaluation": dict.fromkeys(parameters(Evaluation), "")})
+        tree |= {"env_kwargs": {}, "reset_options": {}, "per_env": ""}
+        return OmegaConf.create(tree | {"evaluation": dict.fromkeys(parameters(Evaluation), "")})
 
 
 def complete(request: str) -> None:

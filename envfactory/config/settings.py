@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from envfactory import limits
+from envfactory.config.tasks import Task, read_per_env
 from envfactory.config.yaml_file import escaped, without_blanks
 from envfactory.errors import ConfigError
 from envfactory.stages.params import Declared, is_null, param, parameters, read_parameters
@@ -22,6 +23,7 @@ WarningName = Literal[
     "mostly_clipped",
     "equal_rewards",
     "outside_space",
+    "too_many_workers",
 ]
 
 
@@ -42,6 +44,10 @@ class Settings(Declared):
     restore: str | None = param("a saved pipeline whose statistics are loaded", default=None)
     frozen: bool = param("apply the restored statistics without updating them", default=False)
     raw_info: bool = param("put `raw_obs` and `raw_reward` in `info`, for replay buffers", default=False)
+    workers: Literal["auto"] | int | None = param(
+        "processes for `async`; `auto` is one for each usable core, and null one for each env", default=None, least=1
+    )
+    env_index_kwarg: str | None = param("the argument that gives each env a number of its own", default=None)
     worker_timeout: float | None = param("seconds an `async` worker may take to answer", default=300.0, least=0.001)
     start_method: Literal["fork", "spawn", "forkserver"] | None = param(
         "how `async` workers start; null is the platform's way", default=None
@@ -50,7 +56,7 @@ class Settings(Declared):
     silence: tuple[WarningName, ...] = param("warnings not to show", default=())
 
 
-SECTIONS = ("env_kwargs", *STACKS, "learner", "evaluation")
+SECTIONS = ("env_kwargs", "reset_options", "per_env", *STACKS, "learner", "evaluation")
 TOP_LEVEL_KEYS = (*parameters(Settings), *SECTIONS, "hydra", "defaults")
 
 
@@ -58,6 +64,8 @@ class Config(Settings):
     """A composed config, checked. `learner` is checked by whoever runs it."""
 
     env_kwargs: dict[str, Any]
+    reset_options: dict[str, Any]
+    per_env: list[dict[str, Any]]
     stacks: Stacks
     learner: dict[str, Any]
     evaluation: Evaluation
@@ -68,12 +76,19 @@ class Config(Settings):
         written = {
             "env": self.env,
             "env_kwargs": self.env_kwargs,
+            "reset_options": self.reset_options,
+            "per_env": self.per_env,
             **settings,
             **stacks_as_mapping(self.stacks),
             "learner": self.learner,
             "evaluation": vars(self.evaluation).copy(),
         }
         return escaped(written)
+
+    def tasks(self) -> list[Task]:
+        """Env `i` takes task `i` modulo their number, which is one without `per_env`."""
+        own = Task(self.env, self.env_kwargs, self.reset_options)
+        return [own.with_entry(entry) for entry in self.per_env or [{}]]
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
@@ -86,17 +101,23 @@ def check(composed: Mapping[str, Any]) -> Config:
     config = Config(
         **read_parameters(Settings, given, "", SECTIONS),
         env_kwargs=without_blanks(_section(composed, "env_kwargs")),
+        reset_options=without_blanks(_section(composed, "reset_options")),
+        per_env=read_per_env(composed.get("per_env")),
         stacks=read_stacks(_with_null_arguments(composed)),
         learner=_section(composed, "learner"),
         evaluation=Evaluation(**read_parameters(Evaluation, _section(composed, "evaluation"), "evaluation")),
     )
     if config.num_envs is None and config.backend != "sync":
         raise ConfigError(f"backend is {config.backend}, which is for vector envs, but num_envs is null. Set num_envs.")
-    if config.backend == "async" and (config.num_envs or 0) > limits.ASYNC_WORKERS:
-        raise ConfigError(
-            f"num_envs is {config.num_envs}, past the limit of {limits.ASYNC_WORKERS} processes for backend=async. "
-            "Use fewer, or backend=sync."
-        )
+    if config.backend == "async" and config.workers != "auto":
+        processes = min(config.num_envs or 1, config.workers or limits.NUM_ENVS)
+        if processes > limits.ASYNC_WORKERS:
+            raise ConfigError(
+                f"backend=async would start {processes} processes, past the limit of {limits.ASYNC_WORKERS}. "
+                "Set workers=auto, so that each process steps many envs."
+            )
+    if config.env is None and config.per_env and all("env" in entry for entry in config.per_env):
+        config.env = config.per_env[0]["env"]  # the name that runs and messages go by
     return config
 
 

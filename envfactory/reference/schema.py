@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from envfactory.config.presets import options
 from envfactory.config.settings import Evaluation, Settings
+from envfactory.config.tasks import Entry as PerEnv
 from envfactory.reference.catalogue import Entry, catalogue
 from envfactory.stages.params import Parameter, alternatives, choices, parameters
 from envfactory.stages.spec import STACKS, Common, common_keys
@@ -29,6 +30,12 @@ def schema() -> Schema:
         definitions[stack] = _stages(stack, entries[family])
     sections = {
         "env_kwargs": {"type": ["object", "null"], "description": "the simulator's own arguments"},
+        "reset_options": {"type": ["object", "null"], "description": "given to every reset"},
+        "per_env": {
+            "type": ["array", "null"],
+            "description": "env `i` takes entry `i` modulo the length",
+            "items": _closed(_properties(parameters(PerEnv).values())),
+        },
         **{stack: _stack(stack, entries[family]) for stack, family in STACKS.items()},
         "learner": _learner(entries["learner"]),
         "evaluation": _closed(_properties(parameters(Evaluation).values())),
