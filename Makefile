@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Libraries that the tests try us with. Their own requirements are viewers and loggers that no test opens.
-PEERS := gymnasium-robotics lbforaging multi-agent-ale-py pyvers rsl-rl-lib rware shimmy six tensordict torchrl
+PEERS := gymnasium-robotics pyvers rsl-rl-lib rware tensordict torchrl
 
 .PHONY: demo test trials lint docs benchmark
 

@@ -11,15 +11,20 @@ from envfactory.errors import ConfigError
 
 _EXTRAS = {
     "ale_py": "atari",
+    "dm_control": "dmc",
     "envpool": "envpool",
     "hydra_plugins.hydra_joblib_launcher": "joblib",
     "hydra_plugins.hydra_ray_launcher": "ray",
     "imageio": "mujoco",
+    "lbforaging": "foraging",
     "minigrid": "minigrid",
     "moviepy": "video",
     "mpe2": "multiagent",
     "mujoco": "mujoco",
+    "multi_agent_ale_py": "multiagent-atari",
     "pettingzoo": "multiagent",
+    "pymunk": "multiagent",
+    "shimmy": "dmc",
     "stable_baselines3": "sb3",
 }
 

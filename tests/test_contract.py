@@ -134,6 +134,8 @@ JOINT_STACKS = {
     "split_observations": {"split_observations": {"own": ["agents"]}},
     "select_keys": {"split_observations": {"own": ["agents"]}, "select_keys": {"own": ["agents"]}},
     "join_actions": {"split_actions": {}, "pick": {"_target_": "custom.unwrap_movement"}, "join_actions": {}},
+    "opponent": {"split_observations": {}, "split_actions": {}, "to_agents": {}, "opponent": {"agent": "agent_1"}},
+    "randomize": {"randomize": {"attributes": {"reward": [0, 1]}}},
 }
 
 

@@ -1,6 +1,10 @@
+import gymnasium as gym
 import numpy as np
 import pettingzoo.test
 import pytest
+from gymnasium import spaces
+from tapes import Listed
+from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError
@@ -61,3 +65,36 @@ def test_tag_entities_is_a_parallel_env():
         "landmarks": (2, 2),
         "observation_self": (4,),
     }
+
+
+class TupleOfAgents(Listed):
+    """The second agent sees a category, and has more moves."""
+
+    def __init__(self):
+        seen = spaces.Tuple([spaces.Box(0, 9, (1,)), spaces.Discrete(5)])
+        moves = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])
+        super().__init__([([0], 1), ([2], 3)], [[1, 2]], seen, moves)
+
+
+def test_to_agents_takes_a_tuple_of_unlike_agents():
+    env = envfactory.make("env=test_joint:TupleOfAgents", "wrappers.to_agents={}")
+    env.reset()
+    seen, rewards, *_ = env.step({"agent_1": 2, "agent_0": 1})
+    assert (seen, rewards) == ({"agent_0": [2], "agent_1": 3}, {"agent_0": 1, "agent_1": 2})
+    assert env.unwrapped.env.received == [(1, 2)]
+    with pytest.raises(ConfigError, match="n_agents is 3, but the observation has 2"):
+        envfactory.make("env=test_joint:TupleOfAgents", "wrappers.to_agents.n_agents=3")
+
+
+@pytest.mark.trial
+@pytest.mark.parametrize("name", ["Foraging-5x5-3p-2f-v3", "rware-tiny-2ag-v2"])
+def test_lbforaging_and_rware_are_pointed_to_to_agents(name):
+    with pytest.raises(ConfigError, match=r"wrappers\.to_agents=\{\}"):
+        envfactory.make(f"env={name}")
+    env, theirs = envfactory.make(f"env={name}", "wrappers.to_agents={}"), gym.make(name, disable_env_checker=True)
+    assert_same(tuple(env.reset(seed=1)[0].values()), theirs.reset(seed=1)[0])
+    for moves in np.random.default_rng(0).integers(5, size=(40, len(env.agents))):
+        (seen, rewards, *_), expected = env.step(dict(zip(env.agents, moves, strict=True))), theirs.step(moves)
+        assert_same(tuple(seen.values()), expected[0])
+        assert list(rewards.values()) == expected[1]
+    pettingzoo.test.parallel_api_test(env, 60)

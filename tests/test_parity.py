@@ -76,7 +76,8 @@ def test_images_as_opencv_does_them(old, new, dtype):
     np.testing.assert_allclose(ours({"resize": {"shape": new}}), resized, atol=1 if exact else 1e-2)
 
 
-SINGLE_AGENT = [name for name in options("experiment") if name not in ("mpe", "board_game", "tag_entities")]
+MANY_AGENTS = "board_game", "foraging", "mpe", "pistonball", "tag_entities"
+SINGLE_AGENT = [name for name in options("experiment") if name not in (*MANY_AGENTS, "dmc", "dmc_pixels")]
 
 
 @pytest.mark.filterwarnings("ignore")

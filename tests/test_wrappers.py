@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from tapes import listed
+from tapes import AGENTS, listed
 
 import envfactory
 from envfactory import ConfigError
@@ -15,6 +15,21 @@ def test_max_and_skip_never_shows_an_old_frame():
         ([3], 7, False),
         ([2], 8, True),
     ]
+
+
+@pytest.mark.parametrize("skip", [1, 2, 3])
+def test_max_and_skip_pools_each_agents_own_last_two_frames(skip):
+    env = envfactory.make("env=tapes:ParallelTapes", f"wrappers.max_and_skip.skip={skip}")
+    env.reset()
+    steps = []
+    while env.agents:
+        steps.append(env.step({agent: np.zeros(2) for agent in env.agents}))
+    for agent in AGENTS:
+        episode = env.unwrapped.players[agent].episode
+        parts = [slice(start, start + skip) for start in range(0, episode.length, skip)]
+        seen, paid = ([step[part][agent] for step in steps if agent in step[0]] for part in (0, 1))
+        np.testing.assert_array_equal(seen, [np.max(episode.observations[1:][part][-2:], axis=0) for part in parts])
+        assert paid == pytest.approx([sum(episode.rewards[part]) for part in parts])
 
 
 @pytest.mark.parametrize(("order", "length"), [("[time_limit,frame_skip]", 75), ("[frame_skip,time_limit]", 300)])

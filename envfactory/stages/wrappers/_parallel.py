@@ -1,17 +1,26 @@
 """The PettingZoo side of wrappers. Imported on demand, since PettingZoo is optional."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from pettingzoo import ParallelEnv
-from pettingzoo.utils.wrappers import BaseParallelWrapper
+from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from envfactory.errors import DataError
-from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space
+from envfactory.stages.wrappers.base import still_playing
+from envfactory.stages.wrappers.hooks import CallsHooks
+
+
+class ParallelWithHooks(CallsHooks, BaseParallelWrapper):
+    pass
+
+
+class TurnsWithHooks(CallsHooks, BaseWrapper):
+    pass
 
 
 class ParallelTimeLimit(BaseParallelWrapper):
@@ -35,23 +44,34 @@ class ParallelTimeLimit(BaseParallelWrapper):
 
 
 class ParallelRepeat(BaseParallelWrapper):
-    def __init__(self, env: ParallelEnv, skip: int) -> None:
+    def __init__(self, env: ParallelEnv, skip: int, pool: bool) -> None:
         super().__init__(env)
-        self._skip = skip
+        self._skip, self._pool = skip, pool
 
     def step(self, actions: dict) -> Any:
         observations, totals, terminations, truncations, infos = merged = {}, {}, {}, {}, {}  # type: ignore[var-annotated]
-        for _ in range(self._skip):
-            acting = list(self.env.agents)
+        playing = list(self.env.agents)
+        before: dict[Any, np.ndarray] = {}
+        for left in reversed(range(self._skip)):
+            acting = playing
             seen, rewards, ended, cut, notes = self.env.step({agent: actions[agent] for agent in acting})
             for agent, reward in rewards.items():
                 totals[agent] = totals.get(agent, 0.0) + reward
             for kept, new in ((observations, seen), (terminations, ended), (truncations, cut), (infos, notes)):
                 kept.update(new)
-            for agent in set(acting).difference(self.env.agents).intersection(seen):
-                observations[agent] = copy.deepcopy(seen[agent])  # the env may reuse its buffer
+            playing = still_playing(self.env, terminations, truncations)
             # A newcomer has no action to repeat, so the policy is asked early.
-            if not self.env.agents or not set(self.env.agents) <= set(acting):
+            is_last = not left or not playing or not set(playing) <= set(acting)
+            # What is kept past a step is copied, since the env may reuse its buffers.
+            for agent in seen.keys() & acting:
+                goes_on = agent in playing and not is_last
+                if goes_on and self._pool:
+                    before[agent] = np.array(seen[agent])
+                elif agent in before:
+                    observations[agent] = np.maximum(before[agent], seen[agent])
+                elif agent not in playing:
+                    observations[agent] = copy.deepcopy(seen[agent])
+            if is_last:
                 break
         return merged
 
@@ -79,19 +99,23 @@ class ParallelStick(BaseParallelWrapper):
 
 
 class JointAsParallel(ParallelEnv):
-    """A joint env as agents. `join` makes its action from theirs, and `state()` is its whole observation."""
+    """A joint env as agents. `split` parts its observation, `join` makes its action, and `state()` is the whole."""
 
     def __init__(
-        self, env: gym.Env, observation_spaces: list[Space], action_spaces: list[Space], join: Callable[[list], Any]
+        self,
+        env: gym.Env,
+        observation_spaces: list[Space],
+        action_spaces: list[Space],
+        split: Callable[[Any], Sequence[Any]],
+        join: Callable[[list], Any],
     ) -> None:
-        self.env, self._join = env, join
+        self.env, self._split, self._join = env, split, join
         self.metadata, self.render_mode = {"name": "joint", **env.metadata}, env.render_mode
         self.possible_agents = [f"agent_{place}" for place in range(len(action_spaces))]
         self.agents: list[str] = []
         self.observation_spaces = dict(zip(self.possible_agents, observation_spaces, strict=True))
         self.action_spaces = dict(zip(self.possible_agents, action_spaces, strict=True))
         self.state_space = env.observation_space
-        self._agent = nest_of(observation_spaces[0])
 
     def observation_space(self, agent: str) -> Space:
         return self.observation_spaces[agent]
@@ -121,10 +145,10 @@ class JointAsParallel(ParallelEnv):
         )
 
     def _observe(self) -> dict:
-        count = len(self.possible_agents)
-        return dict(
-            zip(self.possible_agents, self._agent.rows(self._agent.read(self._state, count), count), strict=True)
-        )
+        parts = self._split(self._state)
+        if len(parts) != len(self.possible_agents):
+            raise DataError(f"to_agents: the env gave {len(parts)} observations for {len(self.possible_agents)} agents")
+        return dict(zip(self.possible_agents, parts, strict=True))
 
     def state(self) -> Any:
         return copy.deepcopy(self._state)

@@ -51,6 +51,11 @@ class Wrapper(Registered):
         return {}
 
 
+def still_playing(env: Any, terminations: dict, truncations: dict) -> list[Any]:
+    """The agents of a parallel env after a step. PettingZoo's Atari games go on listing those that were cut off."""
+    return [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
+
+
 def shorter(limit: int | None, other: int | None) -> int | None:
     return min(filter(None, [limit, other]), default=None)
 

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from envfactory.errors import ConfigError
+from envfactory.imports import instantiated
 from envfactory.stages.wrappers.base import Site, Wrapper, limit_when_skipping, shorter
 
 # Well-known wrappers that change an episode's length, and the argument that says how.
@@ -26,8 +27,9 @@ class ForeignWrapper(Wrapper):
     alters_steps = True  # for all we know
 
     def wrap(self, env: Any, site: Site) -> Any:
+        arguments = instantiated(self.arguments)  # anew for each env, so that no two share an object
         try:
-            wrapped = self.target(env, **{name: _with_tuples(value) for name, value in self.arguments.items()})
+            wrapped = self.target(env, **{name: _with_tuples(value) for name, value in arguments.items()})
         except (TypeError, ValueError, AssertionError, AttributeError, gym.error.Error) as error:
             raise ConfigError(f"{self._name} refused this env or {self.arguments}: {error!r}") from error
         if not (hasattr(wrapped, "step") and hasattr(wrapped, "reset")):

@@ -1,6 +1,6 @@
-"""Wrappers for a joint env: one `gymnasium.Env` whose Dict observation has agent and entity axes."""
+"""Wrappers for a joint env: one `gymnasium.Env` that holds many agents, along an axis or in a Tuple."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from gymnasium.wrappers import TransformAction, TransformObservation
 
 from envfactory.errors import ConfigError
 from envfactory.imports import require
+from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import (
     Space,
     bounds,
@@ -180,17 +181,16 @@ class JoinActions(Wrapper, family="wrapper", name="join_actions"):
 class ToAgents(_Joint, family="wrapper", name="to_agents"):
     """Turn a joint env into a `ParallelEnv` with agents `agent_0`, `agent_1`, ...
 
-    Agent i observes row i of every entry. The action must be a Tuple with an element for each agent, or a Dict
-    of such Tuples. The reward is one number, given to all, or one for each.
+    Agent i observes element i of a Tuple, or row i of every entry of a Dict. The action must be a Tuple with an
+    element for each agent, or a Dict of such Tuples. The reward is one number, given to all, or one for each.
     """
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         require("pettingzoo")
         from envfactory.stages.wrappers._parallel import JointAsParallel
 
-        count, entries = self.count_agents(env), _entries(env)
-        for key, leaf in entries.items():
-            _need_agent_axes(key, leaf, count)
+        observation_spaces, split = self._observations(env)
+        count = len(observation_spaces)
         shape = struct(env.action_space)
         tuples = shape if isinstance(shape, dict) else {None: shape}
         if not all(isinstance(entry, tuple) and len(entry) == count for entry in tuples.values()):
@@ -199,14 +199,33 @@ class ToAgents(_Joint, family="wrapper", name="to_agents"):
                 f"It must be a Tuple of {count}, or a Dict of such Tuples; split_actions makes one from a flat Box."
             )
 
-        def observation_space(place: int) -> Space:
-            return dict_space({key: rearranged(leaf, lambda bound: bound[place]) for key, leaf in entries.items()})
-
         def action_space(place: int) -> Space:
             return compose(shape[place] if None in tuples else {key: entry[place] for key, entry in tuples.items()})
 
         def join(actions: list) -> Any:
             return tuple(actions) if None in tuples else {key: tuple(one[key] for one in actions) for key in tuples}
 
-        places = range(count)
-        return JointAsParallel(env, [*map(observation_space, places)], [*map(action_space, places)], join)
+        return JointAsParallel(env, observation_spaces, [*map(action_space, range(count))], split, join)
+
+    def _observations(self, env: gym.Env) -> tuple[list[Space], Callable[[Any], Sequence[Any]]]:
+        """Each agent's observation space, and what parts the env's observation among them."""
+        space = env.observation_space
+        if isinstance(space, spaces.Tuple):
+            if self.n_agents not in (None, len(space)):
+                raise ConfigError(
+                    f"n_agents is {self.n_agents}, but the observation has {len(space)}. Remove n_agents."
+                )
+            return list(space.spaces), tuple
+        if not isinstance(space, spaces.Dict):
+            raise ConfigError(
+                f"needs a Tuple or a Dict of arrays, but the observation is {describe(space)}. Remove the wrapper."
+            )
+        count, entries = self.count_agents(env), _entries(env)
+        for key, leaf in entries.items():
+            _need_agent_axes(key, leaf, count)
+
+        def observation_space(place: int) -> Space:
+            return dict_space({key: rearranged(leaf, lambda bound: bound[place]) for key, leaf in entries.items()})
+
+        one = nest_of(observation_space(0))
+        return [*map(observation_space, range(count))], lambda whole: one.rows(one.read(whole, count), count)

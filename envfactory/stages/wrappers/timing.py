@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from envfactory.errors import ConfigError
-from envfactory.spaces.structure import describe
+from envfactory.spaces.structure import Space, describe
 from envfactory.stages.params import param
 from envfactory.stages.spec import match_agents
 from envfactory.stages.wrappers.base import Site, Wrapper, limit_when_skipping, shorter
@@ -63,7 +63,7 @@ class FrameSkip(Skipping, family="wrapper", name="frame_skip"):
     def wrap_parallel(self, env: Any, site: Site) -> Any:
         from envfactory.stages.wrappers._parallel import ParallelRepeat
 
-        return ParallelRepeat(env, self.skip)
+        return ParallelRepeat(env, self.skip, pool=False)
 
 
 class MaxAndSkip(Skipping, family="wrapper", name="max_and_skip"):
@@ -71,9 +71,20 @@ class MaxAndSkip(Skipping, family="wrapper", name="max_and_skip"):
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         self._check(env)
-        if not isinstance(env.observation_space, gym.spaces.Box):
-            raise ConfigError(f"needs a Box, but the observation is {describe(env.observation_space)}. Use frame_skip.")
+        _need_box(env.observation_space)
         return _Repeat(env, self.skip, pool=True)
+
+    def wrap_parallel(self, env: Any, site: Site) -> Any:
+        from envfactory.stages.wrappers._parallel import ParallelRepeat
+
+        for agent in env.possible_agents:
+            _need_box(env.observation_space(agent))
+        return ParallelRepeat(env, self.skip, pool=True)
+
+
+def _need_box(space: Space) -> None:
+    if not isinstance(space, gym.spaces.Box):
+        raise ConfigError(f"needs a Box, but the observation is {describe(space)}. Use frame_skip.")
 
 
 class StickyActions(Wrapper, family="wrapper", name="sticky_actions"):

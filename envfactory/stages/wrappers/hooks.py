@@ -1,0 +1,73 @@
+"""Wrappers that act beside resets and steps, and leave what those return alone. They suit any kind of env."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from envfactory.stages.wrappers.base import Site, Wrapper
+
+
+class Hooks:
+    """What to do at each moment in the life of one env."""
+
+    def before_reset(self, seed: int | None) -> None: ...
+
+    def after_reset(self) -> None: ...
+
+    def after_step(self) -> None: ...
+
+    def before_close(self) -> None: ...
+
+
+class Hooked(Wrapper):
+    def hooks(self, env: Any, site: Site) -> Hooks | None:
+        """None leaves this env as it is."""
+        raise NotImplementedError
+
+    def wrap(self, env: gym.Env, site: Site) -> Any:
+        hooks = self.hooks(env, site)
+        return _SingleWithHooks(env, hooks) if hooks else env
+
+    def wrap_parallel(self, env: Any, site: Site) -> Any:
+        from envfactory.stages.wrappers._parallel import ParallelWithHooks
+
+        hooks = self.hooks(env, site)
+        return ParallelWithHooks(env, hooks) if hooks else env
+
+    def wrap_turn_based(self, env: Any, site: Site) -> Any:
+        from envfactory.stages.wrappers._parallel import TurnsWithHooks
+
+        hooks = self.hooks(env, site)
+        return TurnsWithHooks(env, hooks) if hooks else env
+
+
+class CallsHooks:
+    """Mixed into the base wrapper of each kind of env."""
+
+    env: Any
+
+    def __init__(self, env: Any, hooks: Hooks) -> None:
+        super().__init__(env)  # type: ignore[call-arg]
+        self._hooks = hooks
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        self._hooks.before_reset(seed)
+        result = self.env.reset(seed=seed, options=options)
+        self._hooks.after_reset()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if action is not None:  # in a turn-based game, None only takes a finished agent away
+            self._hooks.after_step()
+        return result
+
+    def close(self) -> None:
+        try:
+            self._hooks.before_close()
+        finally:
+            self.env.close()
+
+
+class _SingleWithHooks(CallsHooks, gym.Wrapper):
+    pass

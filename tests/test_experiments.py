@@ -1,0 +1,65 @@
+"""The experiments and multi-agent envs that need a real, slow simulator."""
+
+import ctypes.util
+import os
+import sys
+
+import numpy as np
+import pettingzoo.test
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+from tools import lacking, python
+
+import envfactory
+
+pytestmark = [pytest.mark.trial, pytest.mark.filterwarnings("ignore")]
+BRIEFLY = "steps=20", "evaluation={episodes:1,times:1,max_steps:5}"
+
+
+def test_dmc_is_dm_control_with_each_action_repeated():
+    env = envfactory.make("dmc", "filters=none")
+    theirs = sys.modules["dm_control"].suite.load("walker", "walk", {"random": 3})
+    env.reset(seed=3)
+    theirs.reset()
+    for action in np.random.default_rng(0).uniform(-1, 1, (5, 6)).astype(np.float32):
+        (seen, reward, *_), expected = env.step(action), [theirs.step(action), theirs.step(action)]
+        np.testing.assert_allclose(seen[-9:], expected[1].observation["velocity"], atol=1e-4)
+        assert reward == pytest.approx(expected[0].reward + expected[1].reward)
+    check_env(env, skip_render_check=True)
+
+
+WITHOUT_A_SCREEN = """
+import envfactory, numpy as np
+from gymnasium.utils.env_checker import check_env
+
+env = envfactory.make("dmc_pixels")
+first, second = env.reset()[0], env.step(np.ones(6))[0]
+assert first.shape == (9, 84, 84) and first.dtype == np.uint8 and first.std() > 10
+assert (second[:6] == first[:6]).all() and (second[6:] != first[6:]).any()
+assert (second[6:] == env.render().transpose(2, 0, 1)).all()
+check_env(env, skip_render_check=True)
+
+hopper = envfactory.make("env=Hopper-v5", "wrappers.pixels.shape=[32,32]", "env_kwargs={width:64,height:64}")
+assert hopper.reset()[0].std() > 10
+hopper.close()
+print("rendered")
+"""
+
+
+def test_pixels_render_without_a_screen():
+    if not ctypes.util.find_library("OSMesa"):
+        lacking("OSMesa")
+    settings = {name: value for name, value in os.environ.items() if name != "DISPLAY"} | {"MUJOCO_GL": "osmesa"}
+    assert "rendered" in python(WITHOUT_A_SCREEN, env=settings)
+
+
+def test_pistonball():
+    env = envfactory.make("pistonball", "env_kwargs={n_pistons:5,max_cycles:10}")
+    assert env.observation_space("piston_0") == spaces.Box(0, 255, (3, 84, 84), np.uint8)
+    pettingzoo.test.parallel_api_test(env, 12)
+
+
+@pytest.mark.parametrize("experiment", ["dmc", "pistonball", "self_play"])
+def test_experiment_runs(experiment, cli):
+    assert cli("run", experiment, *BRIEFLY, "--json").json["status"] == "ok"

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+from tapes import Tape
+
+import envfactory
+from envfactory import ConfigError
+
+
+class Knobs(Tape):
+    def __init__(self):
+        super().__init__()
+        self.mass, self.count, self.size, self.name = 2.0, 3, (1.0, 2.0), "knobs"
+        self.links, self.cells = np.float32([1, 2, 4]), np.arange(3)
+        self.parts = {"arm": [0.5, 0.5]}
+
+    @property
+    def weight(self):
+        return 10 * self.mass
+
+    def reset(self, **arguments):
+        self.time = 0.0
+        return super().reset(**arguments)
+
+    time = 0.0
+
+
+def randomized(attributes, *overrides, env="test_randomize:Knobs"):
+    return envfactory.make({"env": env, "wrappers": {"randomize": {"attributes": attributes}}}, *overrides)
+
+
+def draws(env, read, count=60):
+    return [(env.reset(), np.array(read(env.unwrapped)))[1] for _ in range(count)]
+
+
+def test_each_kind_of_attribute_keeps_its_type():
+    env = randomized(
+        {"mass": [3, 4], "count": [5, 6], "size": [7, 8], "links": [[0, 10, 20], [1, 11, 21]], "parts.arm[1]": [2, 3]}
+    )
+    assert {int(count) for count in draws(env, lambda knobs: knobs.count)} == {5, 6}
+    knobs = env.unwrapped
+    assert [type(value) for value in (knobs.mass, knobs.count, knobs.size)] == [float, int, tuple]
+    assert 3 < knobs.mass < 4 and 7 < min(knobs.size) < max(knobs.size) < 8
+    assert knobs.links.dtype == np.float32 and np.floor(knobs.links).tolist() == [0, 10, 20]
+    assert knobs.parts["arm"][0] == 0.5 and 2 < knobs.parts["arm"][1] < 3
+
+
+def test_relative_draws_do_not_compound():
+    env = randomized({"links": [0.5, 1.5]}, "wrappers.randomize.relative=true")
+    factors = np.array(draws(env, lambda knobs: knobs.links, 200)) / [1, 2, 4]
+    assert 0.5 <= factors.min() < 0.55 and 1.45 < factors.max() <= 1.5
+    assert abs(np.corrcoef(factors.T)[0, 1]) < 0.2
+
+
+def test_draws_follow_the_seed_and_ignore_other_attributes():
+    def masses(seed, **more):
+        return draws(randomized({**more, "mass": [0, 1]}, f"seed={seed}"), lambda knobs: knobs.mass, 3)
+
+    assert masses(1) == masses(1, size=[0, 1]) != masses(2)
+
+
+def test_each_env_of_a_vector_has_its_own_draw():
+    envs = randomized({"g": [2, 4]}, "num_envs=3", env="Pendulum-v1")
+    envs.reset()
+    assert len(set(envs.get_attr("g"))) == 3
+
+
+def test_evaluation_is_undisturbed_unless_it_asks():
+    env = randomized({"mass": [3, 4]})
+    assert draws(envfactory.make_eval(env), lambda knobs: knobs.mass, 1) == [2]
+    assert draws(envfactory.make_eval(env, "wrappers.randomize.when=evaluation"), lambda knobs: knobs.mass, 1)[0] > 3
+
+
+def test_an_override_replaces_a_dotted_path():
+    env = randomized({"parts.arm": [1, 2]}, "wrappers.randomize.attributes.parts.arm=[5,6]")
+    assert draws(env, lambda knobs: knobs.parts["arm"], 1)[0].min() > 5
+
+
+def test_mujoco_masses_change_the_motion():
+    def after_a_push(factor):
+        env = randomized({"model.body_mass": [factor, factor]}, "wrappers.randomize.relative=true", env="Hopper-v5")
+        env.reset(seed=0)
+        return env.step(np.ones(3))[0]
+
+    plain = envfactory.make("env=Hopper-v5")
+    plain.reset(seed=0)
+    np.testing.assert_array_equal(after_a_push(1), plain.step(np.ones(3))[0])
+    assert np.abs(after_a_push(2) - after_a_push(1)).max() > 0.05
+
+
+def test_many_agents():
+    env = randomized({"world.damping": [0.5, 0.6]}, env="mpe/simple_spread-v4")
+    assert all(0.5 < damping < 0.6 for damping in draws(env, lambda mpe: mpe.world.damping, 2))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({}, "attributes is empty"),
+        ({"mas": [1, 2]}, "attributes.mas: Knobs has no mas. Did you mean mass"),
+        ({"parts.leg": [1, 2]}, "dict has no leg. Choose from: arm"),
+        ({"links.3": [1, 2]}, "index below 3"),
+        ({"mass": [1, 2, 3]}, r"Write \[low,high\]"),
+        ({"mass": 1}, r"Write \[low,high\]"),
+        ({"mass": [0, float("inf")]}, "finite"),
+        ({"mass": [2, 1]}, "lower end first"),
+        ({"links": [[0, 0], [1, 1]]}, r"shape \(3,\), but an end of its range has shape \(2,\)"),
+        ({"cells": [0.5, 2]}, "whole numbers"),
+        ({"name": [1, 2]}, "must be a number"),
+        ({"weight": [1, 2]}, "can't be set"),
+        ({"time": [1, 2]}, "reset overwrites time"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused(attributes, message):
+    with pytest.raises(ConfigError, match=f"wrappers.randomize.*{message}"):
+        randomized(attributes).reset()
