@@ -1,22 +1,21 @@
 """Composing an experiment and its overrides into one mapping."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from envfactory import limits
 from envfactory.config import overrides
+from envfactory.config.host import refuse_losses
 from envfactory.config.interpolation import resolve
 from envfactory.config.layers import GROUPS, is_choice, merge
-from envfactory.config.library import PRIMARY, Document, Library, default_option
+from envfactory.config.library import Document, Library, default_option
 from envfactory.config.presets import SUFFIXES
 from envfactory.config.settings import Config, check
 from envfactory.config.yaml_file import escaped
@@ -51,73 +50,87 @@ class Request:
             )
         return cls(next(iter(sources), None), tuple(str(one) for one in arguments if _is_override(one)))
 
-    def library(self) -> Library:
-        path = self._path()
-        return Library(path and path.parent)
-
     def config(self) -> Config:
         return check(self.compose().config)
 
+    def library(self) -> Library:
+        return self._library([overrides.parse(line) for line in self.overrides])
+
     def compose(self, interpolate: bool = True) -> Composition:
-        library, parsed = self.library(), [overrides.parse(line) for line in self.overrides]
+        parsed = [overrides.parse(line) for line in self.overrides]
         for override in parsed:
             if override.is_sweep_override():
                 raise ConfigError(
                     f"{override.input_line} has several values. Use `envfactory sweep` to try each, "
                     "brackets for a list, or quotes for text."
                 )
+        library = self._library(parsed)
         choices, edits = _sort(library, [override for override in parsed if not overrides.is_hydra(override)])
-        library.experiment = self._experiment(library, choices.pop("experiment", None))
-        documents = _documents(library, choices)
+        experiment = _read_experiment(library, self._experiment(parsed))
+        documents = list(experiment.in_merging_order())
         config: dict[str, Any] = {}
-        for place, (is_experiment, document) in enumerate(documents):
+        chosen = experiment.all_choices() | choices
+        for group in GROUPS:
+            _merge(config, library.read_option(group, chosen.get(group, default_option(group))))
+        for place, document in enumerate(documents):
             # Choosing an option replaces the stack, also where an experiment underneath wrote stages inline.
-            replaced = {*choices, *(group for _, later in documents[place + 1 :] for group in later.choices)}
-            with located(document.name or "the mapping"):
-                merge(
-                    config,
-                    {key: part for key, part in document.layer.items() if not (is_experiment and key in replaced)},
-                )
+            replaced = {*choices, *(group for later in documents[place + 1 :] for group in later.choices)}
+            _merge(config, document, replaced)
         editor = overrides.Editor(config)
         for edit in edits:
             editor.apply(edit)
         hydra = config.pop("hydra", None) or {}
         if not isinstance(hydra, dict):
             raise ConfigError(f"hydra is {hydra!r}, but must be a mapping of Hydra's own settings.")
-        from_files = {group: name for _, one in documents for group, name in one.choices.items() if group not in GROUPS}
+        from_files = {group: name for one in documents for group, name in one.choices.items() if group not in GROUPS}
         typed = [str(override.input_line) for override in parsed if overrides.is_hydra(override)]
-        chosen = [f"{group}={name}" for group, name in from_files.items()]
-        return Composition(resolve(config) if interpolate else config, hydra, chosen + typed)
+        lines = [f"{group}={name}" for group, name in from_files.items()]
+        return Composition(resolve(config) if interpolate else config, hydra, lines + typed)
 
-    def _path(self) -> Path | None:
-        if isinstance(self.source, os.PathLike):
-            return Path(self.source).expanduser()
-        if isinstance(self.source, str):
-            path = Path(os.path.expanduser(self.source))
-            if path.suffix.lower() in (*SUFFIXES, ".json") or os.path.isfile(path):
-                return path
-        return None
+    def _experiment(self, parsed: Sequence[Override]) -> Source | None:
+        """The source, or what `experiment=` names in its place."""
+        chosen = [str(one.value()) for one in parsed if one.key_or_group.lower() == "experiment"]
+        if chosen and self.source is not None:
+            raise ConfigError(
+                f"experiment={chosen[-1]} was given beside {self.source!r:.60}. Give one; "
+                f"to build on it, put `defaults: [{chosen[-1]}]` in your file."
+            )
+        return chosen[-1] if chosen else self.source
 
-    def _experiment(self, library: Library, chosen: str | None) -> str | None:
-        if chosen is not None and self.source is not None:
-            raise ConfigError(
-                f"experiment={chosen} was given beside {self.source!r:.60}. Give one; "
-                f"to build on it, put `defaults: [{chosen}]` in your file."
-            )
-        if path := self._path():
-            return library.add_file(path)
-        if isinstance(self.source, Mapping):
-            return library.add_mapping(_plain(self.source))
-        if self.source is None and chosen is None:
-            return None
-        name, known = chosen or self.source, library.options("experiment")
-        if not isinstance(name, str):
-            raise ConfigError(f"{name!r:.60} is not an experiment name, a YAML path, a mapping or an override.")
-        if name.lower() not in known:
-            raise ConfigError(
-                f"{name} is neither an experiment nor a file. {suggest(name, known)} For an env id, write env={name}."
-            )
-        return library.add_file(known[name.lower()])
+    def _library(self, parsed: Sequence[Override]) -> Library:
+        path = _as_path(self._experiment(parsed))
+        return Library(path and path.parent, overrides.search_path(parsed))
+
+
+def _as_path(source: Source | None) -> Path | None:
+    if isinstance(source, os.PathLike):
+        return Path(source).expanduser()
+    if isinstance(source, str):
+        path = Path(os.path.expanduser(source))
+        if path.suffix.lower() in (*SUFFIXES, ".json") or os.path.isfile(path):
+            return path
+    return None
+
+
+def _read_experiment(library: Library, source: Source | None) -> Document:
+    if path := _as_path(source):
+        return library.read_file(path)
+    if source is None:
+        return Document("", {})
+    if isinstance(source, Mapping):
+        refuse_losses(source)
+        return library.read_mapping(_plain(source))
+    if not isinstance(source, str):
+        raise ConfigError(f"{source!r:.60} is not an experiment name, a YAML path, a mapping or an override.")
+    if path := next(library.experiments(source), None):
+        return library.read_file(path)
+    nearest = suggest(source, library.options("experiment"))
+    raise ConfigError(f"{source} is neither an experiment nor a file. {nearest} For an env id, write env={source}.")
+
+
+def _merge(config: dict[str, Any], document: Document, leave_out: Collection[str] = ()) -> None:
+    with located(document.name or "the mapping"):
+        merge(config, {key: part for key, part in document.layer.items() if key not in leave_out})
 
 
 def _is_override(argument: Any) -> bool:
@@ -149,22 +162,11 @@ def _sort(library: Library, parsed: Sequence[Override]) -> tuple[dict[str, str],
     for override in parsed:
         group, value = override.key_or_group.lower(), override.value()
         if group == "experiment":
-            choices[group] = str(value)
-        elif group in GROUPS and (override.is_delete() or is_null(value)):
+            continue
+        if group in GROUPS and (override.is_delete() or is_null(value)):
             choices[group] = default_option(group)
         elif group in GROUPS and is_choice(value):
             choices[group] = library.option(group, str(value))
         else:
             edits.append(override)
     return choices, edits
-
-
-def _documents(library: Library, choices: Mapping[str, str]) -> list[tuple[bool, Document]]:
-    """The files to merge, in the order of Hydra's defaults list, and whether each is an experiment."""
-    selection = [overrides.parse(f"{group}='{name}'") for group, name in choices.items()]
-    try:
-        found = create_defaults_list(library, PRIMARY, selection, prepend_hydra=False, skip_missing=False)
-    except HydraException as error:
-        raise ConfigError(f"defaults: {error} Name each file once.") from None
-    paths = [default.config_path for default in found.defaults if default.config_path != PRIMARY]
-    return [(str(path).startswith("experiment/"), library.documents[str(path)]) for path in paths]

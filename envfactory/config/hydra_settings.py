@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from envfactory.config import overrides
+from envfactory.config.hydra_internals import apply_overrides, hydra_defaults
 from envfactory.config.yaml_file import without_blanks
 from envfactory.errors import ConfigError
 from envfactory.imports import require
@@ -34,19 +32,19 @@ def load_hydra(section: Mapping[str, Any], lines: Sequence[str]) -> DictConfig:
     version.setbase("1.3")
     setup_globals()
     parsed = [overrides.parse(line) for line in lines]
-    choices = {one.key_or_group: one for one in parsed if one.key_or_group.startswith("hydra/")}
+    choices = {
+        one.key_or_group: one for one in parsed if one.key_or_group.startswith(("hydra/", overrides.SEARCH_PATH))
+    }
     if swept := [one.input_line for one in parsed if one.is_sweep_override()]:
         raise ConfigError(f"{swept[0]} has several values, but Hydra's own settings can't be swept. Give one.")
     if "hydra/launcher" in choices and (package := _LAUNCHER_PACKAGES.get(str(choices["hydra/launcher"].value()))):
         require(package)
-    loader = ConfigLoaderImpl(create_config_search_path(None))
     with _blaming_hydra():
-        selection = [*_QUIET, *(str(one.input_line) for one in choices.values())]
-        settings = loader.load_configuration(None, selection, RunMode.RUN)
+        settings = hydra_defaults([*_QUIET, *(str(one.input_line) for one in choices.values())])
         with open_dict(settings):
             settings.merge_with({"hydra": without_blanks(dict(section))})
-        loader._apply_overrides_to_config([one for one in parsed if one.key_or_group not in choices], settings)
-    defaults = loader.load_configuration(None, _QUIET, RunMode.RUN)
+        apply_overrides(settings, [one for one in parsed if one.key_or_group not in choices])
+    defaults = hydra_defaults(_QUIET)
     for key, reason in _FIXED.items():
         if (value := _written(settings, key)) and value != _written(defaults, key):
             raise ConfigError(f"hydra.{key} is {value}, but can't be changed. {reason} Leave it out.")

@@ -66,9 +66,13 @@ def _merge_stack(stack: str, old: dict[str, Any], new: dict[str, Any], extends_o
     merged = _merged(merged, new)
     if extends_order and ORDER not in new and isinstance(order := old.get(ORDER), list | tuple):
         merged[ORDER] = [*order, *(name for name in new if name not in old and name not in order)]
-    written = [name for name, entry in new.items() if isinstance(entry, dict) and not set(entry) & set(_PLACEMENTS)]
-    names = list(merged) if ORDER in new else _in_written_order(stack, old, written, list(merged))
+    names = list(merged) if ORDER in new else _in_written_order(stack, old, placed_as_written(new), list(merged))
     return {name: merged[name] for name in names}
+
+
+def placed_as_written(stages: Mapping[str, Any]) -> list[str]:
+    """The stages that have no `before` or `after`."""
+    return [name for name, entry in stages.items() if isinstance(entry, dict) and not set(entry) & set(_PLACEMENTS)]
 
 
 def _in_written_order(stack: str, old: Mapping[str, Any], written: list[str], names: list[str]) -> list[str]:

@@ -1,53 +1,53 @@
-"""Where Hydra's defaults list finds files: ours in `conf/`, and a user's beside their experiment file.
+"""Finding and reading the files of a config: ours in `conf/`, and a user's in their own folders.
 
-This is a repository of our own rather than Hydra's global one, so composing is safe in threads and inside a
-host's Hydra app, and every file goes through our reader.
+Nothing here touches Hydra's global state, so composing is safe in threads and inside a host's Hydra app.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_repository import ConfigRepository
-from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
-from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
-
 from envfactory.config.layers import GROUPS, is_choice, tidy
-from envfactory.config.presets import CONF, options
+from envfactory.config.presets import BASE, CONF, options
 from envfactory.config.yaml_file import read_yaml
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.stages.params import format_value, is_null
 
-PRIMARY = "envfactory"
 _SELF = "_self_"
 
 
-@dataclass
+@dataclass(eq=False)
 class Document:
     name: str  # for errors
     layer: dict[str, Any]
-    bases: list[str] = field(default_factory=list)  # keys of the experiments that it builds on
+    bases: list["Document"] = field(default_factory=list)  # the experiments that it builds on
     choices: dict[str, str] = field(default_factory=dict)  # by group, with Hydra's own such as hydra/launcher
     self_first: bool = False
 
+    def in_merging_order(self) -> Iterator["Document"]:
+        """Itself and all that it builds on, as Hydra orders a defaults list."""
+        bases = [one for base in dict.fromkeys(self.bases) for one in base.in_merging_order()]
+        return iter([self, *bases] if self.self_first else [*bases, self])
 
-class Library(ConfigRepository):
-    """Serves the primary config, `<group>/<option>` and `experiment/<key>` to Hydra."""
+    def all_choices(self) -> dict[str, str]:
+        """Its own choice wins over a base's, and a later base's over an earlier one's."""
+        inherited = {group: name for base in dict.fromkeys(self.bases) for group, name in base.all_choices().items()}
+        return inherited | self.choices
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.sources = []
-        self.folders = [*([folder] if folder else []), CONF]
-        self.documents: dict[str, Document] = {}
-        self.experiment: str | None = None  # the key of the one that the primary config selects
-        self._keys: dict[Path, str] = {}
+
+class Library:
+    def __init__(self, beside: Path | None = None, search_path: Sequence[Path] = ()) -> None:
+        """`beside` is the folder of the user's experiment file."""
+        self._search_path = search_path
+        self._folders = [*([beside] if beside else []), *search_path, CONF]
+        self._read: dict[Path, Document] = {}
         self._opening: list[Path] = []
 
     def options(self, group: str) -> dict[str, Path]:
         """A user's option hides ours of the same name."""
-        return {name: path for folder in reversed(self.folders) for name, path in options(group, folder).items()}
+        return {name: path for folder in reversed(self._folders) for name, path in options(group, folder).items()}
 
     def option(self, group: str, name: str) -> str:
         found = self.options(group)
@@ -56,20 +56,34 @@ class Library(ConfigRepository):
                 return spelling
         raise ConfigError(f"{group} has no option {name}. {suggest(name, found)}")
 
-    def add_file(self, path: Path) -> str:
-        """Read an experiment file and all that it builds on. Returns its option name in the group `experiment`."""
+    def read_option(self, group: str, name: str) -> Document:
+        path = self.options(group)[name]
+        written = read_yaml(path)
+        with located(path):
+            return Document(str(path), tidy({group: written}))
+
+    def experiments(self, name: str) -> Iterator[Path]:
+        """The files that an experiment's name may mean, the user's first."""
+        for folder in self._folders:
+            found = options("experiment", folder)
+            if folder in self._search_path:  # a Hydra app keeps its experiments beside the groups' folders
+                found = options("", folder) | found
+            yield from (found[spelling] for spelling in (name, name.lower()) if spelling in found)
+
+    def read_file(self, path: Path) -> Document:
+        """An experiment file, with all that it builds on."""
         real = Path(os.path.realpath(path))
         if real in self._opening:
             raise ConfigError(f"{path} builds on itself, through defaults. Remove the loop.")
-        if real not in self._keys:
+        if real not in self._read:
             self._opening.append(real)
             written = read_yaml(path)
             with located(path):
-                self._keys[real] = self.add_mapping(written, str(path), path)
+                self._read[real] = self.read_mapping(written, str(path), path)
             self._opening.pop()
-        return self._keys[real]
+        return self._read[real]
 
-    def add_mapping(self, written: Mapping[Any, Any], name: str = "", path: Path | None = None) -> str:
+    def read_mapping(self, written: Mapping[Any, Any], name: str = "", path: Path | None = None) -> Document:
         document = Document(name, tidy(written))
         entries = document.layer.pop("defaults", None)
         if not is_null(entries) and not isinstance(entries, list | tuple):
@@ -79,9 +93,7 @@ class Library(ConfigRepository):
         named = [group for group in ("experiment", *GROUPS) if is_choice(document.layer.get(group))]
         for entry in entries + [{group: document.layer.pop(group)} for group in named]:
             self._read_default(document, entry, path)
-        key = f"_{len(self.documents)}"
-        self.documents[f"experiment/{key}"] = document
-        return key
+        return document
 
     def _read_default(self, document: Document, entry: Any, path: Path | None) -> None:
         if entry == _SELF:
@@ -94,7 +106,7 @@ class Library(ConfigRepository):
         [(key, name)] = entry.items()
         group = str(key).lower().removeprefix("override ").strip().lstrip("/")
         if group == "experiment":
-            document.bases.append(self.add_file(self._find_base(str(name), path)))
+            document.bases += self._bases(str(name), path)
         elif group.startswith("hydra/"):
             document.choices[group] = name
         elif group not in GROUPS:
@@ -104,46 +116,18 @@ class Library(ConfigRepository):
         else:
             document.choices[group] = self.option(group, default_option(group) if is_null(name) else format_value(name))
 
-    def _find_base(self, name: str, path: Path | None) -> Path:
+    def _bases(self, name: str, path: Path | None) -> list[Document]:
         beside = [] if path is None else [path.parent / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]
         # A user's mujoco.yaml may build on ours.
-        for candidate in [*beside, *(options("experiment", folder).get(name.lower()) for folder in self.folders)]:
-            if candidate and candidate.is_file() and not (path and candidate.samefile(path)):
-                return candidate
+        for candidate in [*beside, *self.experiments(name)]:
+            if candidate.is_file() and not (path and candidate.samefile(path)):
+                return [self.read_file(candidate)]
+        if name == BASE:  # as the file would start in a Hydra app
+            return []
         raise ConfigError(
             f"defaults names {name}, which is neither a file beside this one nor an experiment. "
             + suggest(name, self.options("experiment"))
         )
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        defaults: list[InputDefault] = [ConfigDefault(path=_SELF)]
-        if config_path == PRIMARY:
-            defaults += [GroupDefault(group=group, value=default_option(group)) for group in GROUPS]
-            defaults += [GroupDefault(group="experiment", value=self.experiment)] if self.experiment else []
-        elif config_path.startswith("experiment/"):
-            document = self.documents[config_path]
-            bases: list[InputDefault] = [ConfigDefault(path=base) for base in dict.fromkeys(document.bases)]
-            defaults = defaults + bases if document.self_first else bases + defaults
-            defaults += [
-                GroupDefault(group=f"/{group}", value=name, override=True)
-                for group, name in document.choices.items()
-                if group in GROUPS
-            ]
-        elif config_path not in self.documents:
-            group, _, name = config_path.partition("/")
-            path = self.options(group)[name]
-            written = read_yaml(path)
-            with located(path):
-                self.documents[config_path] = Document(str(path), tidy({group: written}))
-        # Hydra only orders the files; we merge their contents, so that written order and empty values survive.
-        return ConfigResult(PRIMARY, config_path, OmegaConf.create(), {"package": "_global_"}, defaults)
-
-    def group_exists(self, config_path: str) -> bool:
-        return config_path in ("experiment", *GROUPS)
-
-    def config_exists(self, config_path: str) -> bool:
-        group, _, name = config_path.partition("/")
-        return config_path in (PRIMARY, *self.documents) or name in self.options(group)
 
 
 def default_option(group: str) -> str:

@@ -1,10 +1,12 @@
 """Overrides, in Hydra's grammar, as edits of a config."""
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from envfactory import limits
@@ -13,6 +15,8 @@ from envfactory.errors import ConfigError, suggest
 from envfactory.stages.params import format_value
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import ORDER
+
+SEARCH_PATH = "hydra.searchpath"
 
 # Text that Hydra's grammar would want quoted, but that can only be one plain value: a path with accents, say.
 _PLAIN_TEXT = re.compile(r"(?P<key>[\w.+/@-]+)=(?P<value>(?![a-z_]+\()[^,\[\]{}'\"][^,{}\"]*)")
@@ -50,6 +54,25 @@ def _depth(line: str) -> int:
 
 def is_hydra(override: Override) -> bool:
     return override.key_or_group == "hydra" or override.is_hydra_override()
+
+
+def search_path_override(folders: Sequence[str]) -> str:
+    """What `--config-dir` stands for."""
+    quoted = [QuotedString(str(Path(folder).expanduser().absolute()), Quote.single).with_quotes() for folder in folders]
+    return f"{SEARCH_PATH}=[{','.join(quoted)}]"
+
+
+def search_path(parsed: Sequence[Override]) -> list[Path]:
+    """The user's folders of experiments and options."""
+    folders = []
+    for override in parsed:
+        if override.key_or_group != SEARCH_PATH:
+            continue
+        if not isinstance(entries := override.value(), list):
+            raise ConfigError(f"{override.input_line} must be a list of folders, as in {SEARCH_PATH}=[conf].")
+        folders += [str(entry).removeprefix("file://") for entry in entries]
+    # Entries such as pkg://... are for Hydra's own groups.
+    return [Path(folder).expanduser() for folder in folders if "://" not in folder]
 
 
 def as_layer(override: Override) -> dict[str, Any]:

@@ -13,12 +13,14 @@ from envfactory.stages.params import Blank
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads 010 as 8, 1:30 as 90, and 1e6 and -.5 as text. We read numbers as they look.
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*$")
-_FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$")
+_FLOAT = re.compile(
+    r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$"
+)
 _NO_BREAK_SPACE = "\u00a0"
 _DROPPED_TAGS = {_TAG + name for name in ("int", "float", "timestamp", "value")}
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag not in _DROPPED_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -72,14 +74,14 @@ def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-_Loader.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
-_Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789."))
-_Loader.add_constructor(_TAG + "int", lambda loader, node: int(str(node.value).replace("_", "")))
-_Loader.add_constructor(_TAG + "null", lambda loader, node: None if node.value else Blank())
-_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True))  # type: ignore[arg-type]
+Loader.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
+Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789."))
+Loader.add_constructor(_TAG + "int", lambda loader, node: int(str(node.value).replace("_", "")))
+Loader.add_constructor(_TAG + "null", lambda loader, node: None if node.value else Blank())
+Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True))  # type: ignore[arg-type]
 
 
-def read_yaml(path: Path) -> dict[Any, Any]:
+def read_yaml(path: Path, loader: type[Loader] = Loader) -> dict[Any, Any]:
     """The file's one mapping. A value left empty is `Blank`."""
     try:
         with path.open("rb") as file:
@@ -91,7 +93,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     if path.suffix.lower() == ".json":  # where a tab can only be white space, though YAML forbids it
         text = text.replace(b"\t", b" ")
     try:
-        documents = [document for document in yaml.load_all(text, _Loader) if not isinstance(document, Blank)]
+        documents = [document for document in yaml.load_all(text, loader) if not isinstance(document, Blank)]
     except yaml.MarkedYAMLError as error:
         mark: Any = error.problem_mark
         context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
@@ -115,11 +117,15 @@ class _Dumper(yaml.SafeDumper):
     # Quotes whatever we, or any other reader, would take for something else.
     yaml_implicit_resolvers = {
         first: [*yaml.SafeDumper.yaml_implicit_resolvers.get(first, []), *resolvers]
-        for first, resolvers in _Loader.yaml_implicit_resolvers.items()
+        for first, resolvers in Loader.yaml_implicit_resolvers.items()
     }
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        # Only double quotes keep a no-break space or a Unicode line break as it is.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def as_yaml(mapping: Any) -> str:

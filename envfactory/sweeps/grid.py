@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
 from envfactory import limits
 from envfactory.config import overrides
 from envfactory.config.compose import Request
+from envfactory.config.hydra_internals import grid_points
 from envfactory.config.layers import GROUPS
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.stages.params import format_value
@@ -41,17 +41,16 @@ class _Options:
 
 def expand(request: Request) -> Grid:
     """The file's `hydra.sweeper.params` come first, and an override of the same key, or its parent, replaces one."""
-    options = _Options(request)
-    typed = [overrides.parse(line, options) for line in request.overrides]
     for_files = [
         one
-        for one in typed
+        for one in map(overrides.parse, request.overrides)
         if overrides.is_hydra(one) or (one.key_or_group == "experiment" and not one.is_sweep_override())
     ]
     if ours := [one.input_line for one in for_files if one.key_or_group.startswith("hydra.sweeper.params")]:
         raise ConfigError(f"{ours[0]} is for files. On the command line, write key=a,b by itself.")
-    base = Request(request.source, tuple(str(one.input_line) for one in for_files)).compose(interpolate=False)
-    typed = [one for one in typed if not overrides.is_hydra(one)]
+    unswept = Request(request.source, tuple(str(one.input_line) for one in for_files))
+    base, options = unswept.compose(interpolate=False), _Options(unswept)
+    typed = [one for line in request.overrides if not overrides.is_hydra(one := overrides.parse(line, options))]
     with located("hydra.sweeper.params"):
         declared = [
             overrides.parse(f"{key}={format_value(value)}", options) for key, value in _declared(base.hydra).items()
@@ -66,7 +65,9 @@ def expand(request: Request) -> Grid:
         raise ConfigError(
             f"the sweep of {', '.join(sizes)} has more than the limit of {limits.SWEEP_JOBS:,} jobs. Split it."
         )
-    [points] = BasicSweeper.split_arguments(everything, None)
+    # Each job must find its options where the sweep did, but this is no part of a variant.
+    folders = [line for line in base.hydra_overrides if line.startswith(overrides.SEARCH_PATH)]
+    points = [[*point, *folders] for point in grid_points(everything)]
     hydra = {key: value for key, value in base.hydra.items() if key != "sweeper"}
     return Grid(request.source, list(sizes), points, hydra, base.hydra_overrides)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from envfactory.config.hydra_internals import Callbacks
 from envfactory.config.yaml_file import escaped
 from envfactory.runs.directory import OK, UNFINISHED, read_result, write_result
 from envfactory.sweeps.directory import Job, Sweep, holding, job_directory

@@ -62,7 +62,7 @@ def check_sweep(request: Request) -> Checked:
     if mistakes:
         listed = [f"With {name}: {error}" if name else error for error, name in mistakes.items()]
         raise ConfigError("no job was run. " + ("\n- ".join(["", *listed]) if len(listed) > 1 else listed[0]))
-    notes += _check_baselines(grid)
+    notes += _check_baselines(grid) + _unused_hydra_sections(grid)
     arguments = [*([] if request.source is None else [str(request.source)]), *request.overrides]
     sweep = Sweep(arguments, list(jobs.values()), grid.hydra, grid.hydra_overrides)
     return Checked(sweep, next(iter(variants.values())), list(dict.fromkeys(notes)), warnings)
@@ -110,5 +110,19 @@ def _check_baselines(grid: Grid) -> list[str]:
     return notes
 
 
+def _unused_hydra_sections(grid: Grid) -> list[str]:
+    """A sweep has one grid and one launcher, so the experiments that it sweeps over can't bring their own."""
+    if "experiment" not in grid.swept:
+        return []
+    points = {line: point for point in grid.points for line in point if line.lstrip("+").startswith("experiment=")}
+    return [
+        f"{line} has a hydra section, which is not used when experiments are swept."
+        for line, point in points.items()
+        if Request(None, tuple(point)).compose(interpolate=False).hydra
+    ]
+
+
 def _stage_names(grid: Grid, stack: str, choice: str) -> set[str]:
-    return set(Request(grid.source, (choice,)).compose(interpolate=False).config.get(stack, {}))
+    point = next(point for point in grid.points if choice in point)
+    finding = [line for line in point if line.lstrip("+").startswith(("experiment=", overrides.SEARCH_PATH))]
+    return set(Request(grid.source, (*finding, choice)).compose(interpolate=False).config.get(stack, {}))
