@@ -1,6 +1,7 @@
 """Backends step many copies of a simulator."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ from gymnasium.vector import VectorEnv
 from envfactory.config.settings import Config
 from envfactory.envs.backends.agents import AgentsAsEnv, make_agents_env
 from envfactory.envs.backends.native import make_native
-from envfactory.envs.backends.sync import vectorize
+from envfactory.envs.backends.sync import SyncEnv
+from envfactory.envs.backends.workers.supervisor import AsyncEnv
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
@@ -20,6 +22,7 @@ _OWN_VECTOR_BACKENDS = ("native", "envpool")
 def make_vector_env(config: Config, maker: Maker, first: Any) -> VectorEnv:
     """`first` is env 0, already made."""
     kind = kind_of(first)
+    make: Callable[[int], Any] = maker.make
     if kind == "turn_based":
         raise ConfigError(
             f"num_envs is {config.num_envs}, but {config.env} is turn-based, and its copies would be at "
@@ -28,9 +31,11 @@ def make_vector_env(config: Config, maker: Maker, first: Any) -> VectorEnv:
     if kind == "parallel":
         if config.backend in _OWN_VECTOR_BACKENDS:
             raise ConfigError(f"backend is {config.backend}, but {config.env} is multi-agent. Use sync or async.")
-        with_state = bool(config.stacks["state_filters"])
-        return vectorize(config, AgentsAsEnv(first, with_state), partial(make_agents_env, maker.make, with_state))
-    if config.backend not in _OWN_VECTOR_BACKENDS:
-        return vectorize(config, first, maker.make)
+        state_space = maker.state_space if config.stacks["state_filters"] else None
+        first, make = AgentsAsEnv(first, state_space), partial(make_agents_env, maker.make, state_space)
+    if config.backend == "sync":
+        return SyncEnv(config, first, make)
+    if config.backend == "async":
+        return AsyncEnv(config, first, make, maker.numbers)
     with contextlib.closing(first):
         return make_native(config, maker, first)

@@ -1,41 +1,45 @@
-"""The vector envs that step many single envs: `sync` here, `async` in `workers`."""
+"""`backend=sync`: one block of envs, in this process."""
 
-import copy
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from envfactory.config.settings import Config
-from envfactory.envs.backends.workers import SupervisedVectorEnv
+from envfactory.envs.backends.base import BlockVectorEnv, Call, Reset
+from envfactory.envs.backends.block import Block, new_outputs
+from envfactory.envs.backends.infos import Columns
 
 
-def autoreset_mode(config: Config) -> AutoresetMode:
-    return AutoresetMode[config.autoreset.upper()]
+class SyncEnv(BlockVectorEnv):
+    def __init__(self, config: Config, first: gym.Env, make: Callable[[int], gym.Env]) -> None:
+        super().__init__(config, first, make)
+        self._outputs = new_outputs(first.observation_space, self.num_envs)
+        self._block = Block(range(self.num_envs), self._layout, self._outputs)
+        self.envs.append(first)
+        try:
+            self._block.fill(make)
+        except BaseException:
+            del self.envs[0]  # whoever made it closes it
+            self.close()
+            raise
 
+    @property
+    def envs(self) -> list[gym.Env]:
+        return self._block.envs
 
-def vectorize(config: Config, first: gym.Env, make: Callable[[int], gym.Env]) -> VectorEnv:
-    """`first` is env 0, already made. `make` makes the env of any index."""
-    mode = autoreset_mode(config)
-    makers: list[Any] = [partial(make, index) for index in range(config.num_envs or 1)]
-    if config.backend == "async":
-        space = first.observation_space
-        first.close()
-        return SupervisedVectorEnv(makers, space, mode, config.start_method, config.worker_timeout)
-    # The pipeline makes the copies that callers own.
-    envs = SyncVectorEnv([lambda: first, *makers[1:]], copy=False, autoreset_mode=mode)
-    if mode is AutoresetMode.SAME_STEP:
-        envs.envs = [_KeepFinal(env) for env in envs.envs]
-    return envs
+    @envs.setter
+    def envs(self, envs: list[gym.Env]) -> None:
+        self._block.envs = envs
 
+    def step(self, actions: Any) -> Any:
+        return self._stepped([self._block.step(self._actions.read(actions, self.num_envs))])
 
-class _KeepFinal(gym.Wrapper):
-    """Gymnasium resets before it copies the final observation, which an env that reuses its buffer overwrites."""
+    def _reset(self, requests: list[Reset]) -> Sequence[Columns]:
+        return [self._block.reset(requests)]
 
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            observation = copy.deepcopy(observation)
-        return observation, reward, terminated, truncated, info
+    def _apply(self, calls: list[Call], harmless: type[Exception]) -> list[Any]:
+        return self._block.apply(calls)
+
+    def close_extras(self, **_: Any) -> None:
+        self._block.close()

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envfactory.envs.simulators.answers import SHIMMY
 from envfactory.envs.simulators.quirks import usual_arguments
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import install_hint, require
@@ -28,6 +30,7 @@ _PACKAGES = {
     r"Foraging-.*\dp-\d+f.*": ["lbforaging"],
     r"rware-.*": ["rware"],
 }
+_FRAMES_SHOWN = 3
 _MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker", "max_cycles"}  # taken by a registry's own `make`
 
 
@@ -48,6 +51,11 @@ class Simulator:
         for_make = {name: value for name, value in env_kwargs.items() if self.spec and name in _MAKE_ARGUMENTS}
         own = {name: value for name, value in env_kwargs.items() if name not in for_make}
         return read_arguments(self.creator, own, "env_kwargs") | read_arguments(dict_of, for_make, "env_kwargs")
+
+    def check_index_argument(self, name: str, env_kwargs: dict[str, Any]) -> None:
+        if name in env_kwargs:
+            raise ConfigError(f"env_index_kwarg is {name}, which env_kwargs.{name} also sets. Remove one of them.")
+        read_arguments(self.creator, {name: 0}, "env_index_kwarg")
 
     def make(self, arguments: dict[str, Any], registered_limit: bool) -> Any:
         with blaming_config(self.id, arguments):
@@ -82,7 +90,19 @@ def blaming_config(env_id: str, arguments: dict[str, Any]) -> Iterator[None]:
             f"env: {env_id} needs a package that is missing ({error}). {install_hint(missing)}"
         ) from error
     except Exception as error:
-        raise ConfigError(f"env: {env_id} can't be made with env_kwargs={arguments}: {error!r}") from error
+        given = f" with env_kwargs={arguments}" if arguments else ""
+        raise ConfigError(f"env: {env_id} can't be made{given}: {error!r}{_origin(error)}") from error
+
+
+def _origin(error: BaseException) -> str:
+    """The innermost lines of the simulator's own that led to an error."""
+    if isinstance(error, TypeError) and isinstance(error.__context__, TypeError):
+        error = error.__context__  # `gym.make` raises a constructor's TypeError anew
+    calling = (__file__, contextlib.__file__, gym.envs.registration.__file__)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in calling]
+    return "".join(
+        f"\n  {one.filename}, line {one.lineno}, in {one.name}: {one.line}" for one in frames[-_FRAMES_SHOWN:]
+    )
 
 
 def find(name: str | None) -> Simulator:
@@ -131,6 +151,8 @@ def kind_of(env: Any) -> str:
         if not hasattr(env, "possible_agents"):
             raise ConfigError(f"env: {env} has no possible_agents. Declare them, so that spaces are known beforehand.")
         return "parallel" if isinstance(env, pettingzoo.ParallelEnv) else "turn_based"
+    if any(base.__module__.startswith("gym.") for base in type(env).__mro__):
+        raise ConfigError(f"env: {env!r:.60} is built on the old gym package, and not on Gymnasium. {SHIMMY}")
     raise ConfigError(f"env: got {env!r:.60}, but need a gymnasium.Env, or a PettingZoo ParallelEnv or AECEnv.")
 
 
@@ -142,7 +164,7 @@ def own_step_limit(env: Any) -> int | None:
         if isinstance(value := getattr(core, name, None), int) and 0 < value < sys.maxsize:
             limit = shorter(limit, value)
     if hasattr(getattr(core, "ale", None), "getInt"):
-        skip = core._frameskip
+        skip = getattr(core, "_frameskip", 1)  # PettingZoo's games skip no frames
         limit = limit_when_skipping(
             core.ale.getInt("max_num_frames_per_episode"), skip[0] if type(skip) is tuple else skip
         )

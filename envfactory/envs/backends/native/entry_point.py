@@ -8,8 +8,8 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envfactory.config.settings import Config
+from envfactory.envs.backends.base import autoreset_mode
 from envfactory.envs.backends.native.base import OneSimulator, refusal
-from envfactory.envs.backends.sync import autoreset_mode
 from envfactory.envs.seeds import derived_seed
 from envfactory.envs.simulators.lookup import blaming_config
 from envfactory.envs.simulators.maker import Maker

@@ -12,9 +12,9 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from envfactory.config.settings import Config
+from envfactory.envs.backends.base import autoreset_mode
 from envfactory.envs.backends.native.base import OneSimulator
 from envfactory.envs.backends.native.rules import Lives
-from envfactory.envs.backends.sync import autoreset_mode
 from envfactory.errors import ConfigError, DataError
 from envfactory.spaces.structure import describe
 from envfactory.stages.wrappers.atari import FIRE_PRESSES, NOOP, lost_a_life

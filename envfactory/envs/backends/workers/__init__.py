@@ -1,0 +1,1 @@
+"""`backend=async`: a block of envs in each of several processes."""
