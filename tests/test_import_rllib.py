@@ -1,4 +1,6 @@
+import itertools
 import json
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -7,6 +9,8 @@ import pytest
 
 import envfactory
 from envfactory.config.compose import Request
+from envfactory.config.load import read_config
+from envfactory.interop.importers.rllib import _DEFAULTS
 from envfactory.sweeps.grid import expand
 
 
@@ -94,6 +98,89 @@ def test_a_tuned_atari_example_gives_rllibs_frames(translate):
         np.testing.assert_allclose(np.int16(ours.step(2)[0]), theirs.step(2)[0], atol=1)
 
 
+def grid(*values):
+    return {"grid_search": list(values)}
+
+
+def meaning(*overrides):
+    return json.dumps(read_config("imported.yaml", *overrides).as_mapping())
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        {"num_workers": [1, 2], "num_envs_per_worker": [2, 4], "seed": [1, 2]},
+        {"observation_filter": ["NoFilter", "MeanStdFilter"], "horizon": [None, 50, 60]},
+        {"clip_rewards": [2.0, True, False, 1e-5]},
+        {"normalize_actions": [False, True], "clip_actions": [True, False]},
+        {"env_config": [{"g": 1.0, "name": "it's, \\"}, {"g": 2.0, "name": "${2}"}], "run": ["PPO", "ARS"]},
+    ],
+    ids=",".join,
+)
+def test_a_grid_sweeps_over_what_its_points_import_as(translate, axes):
+    expected = set()
+    for values in itertools.product(*axes.values()):
+        translate({"env": "Pendulum-v1"} | dict(zip(axes, values, strict=True)))
+        expected.add(meaning())
+    done = translate({"env": "Pendulum-v1", "lr": grid(1, 2)} | {key: grid(*values) for key, values in axes.items()})
+    assert "NOT translated" not in done.err
+    assert {meaning(*point) for point in expand(Request.of("imported.yaml")).points} == expected
+
+
+def test_a_grid_that_no_sweep_can_say_is_named(translate):
+    done = translate({"env": "ALE/Pong-v5", "env_config": {"frameskip": grid(1, 4)}, "model": {"dim": grid(42, 84)}})
+    assert "NOT translated: how wrappers changes" in done.err
+    assert expand(Request.of("imported.yaml")).swept == ["env_kwargs.frameskip", "connectors.resize.shape"]
+
+
+@pytest.mark.parametrize(
+    ("written", "num_envs", "filters"),
+    [
+        ({"run": "ES"}, 10, ["mean_std"]),
+        ({"run": "ARS", "observation_filter": "NoFilter", "num_workers": 0}, 1, []),
+        ({"run": "APPO", "num_envs_per_worker": 3}, 6, []),
+        ({"run": "SAC"}, None, []),
+    ],
+)
+def test_each_algorithms_own_defaults(translate, written, num_envs, filters):
+    assert "not known" not in translate({"env": "Pendulum-v1"} | written).err
+    assert (envfactory.load_config("imported.yaml").num_envs, stacks("filters")) == (num_envs, [filters])
+
+
+def test_the_runners_by_default_are_rllibs():
+    from ray.tune.registry import get_trainable_cls
+
+    for name in _DEFAULTS.keys() - {"ES", "ARS"}:  # which RLlib no longer has
+        config = get_trainable_cls(name.replace("DREAMERV", "DreamerV")).get_default_config()
+        assert (config.num_env_runners or None, config.observation_filter) == _DEFAULTS[name]
+
+
+def test_a_class_gets_env_config_as_one_argument(translate, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("corridor.py").write_text(
+        "from gymnasium.envs.classic_control import PendulumEnv\n"
+        "def Corridor(config): return PendulumEnv(g=config['g'])"
+    )
+    assert "argument config" in translate({"env": "corridor.Corridor", "env_config": {"g": 2.5}}).err
+    assert "corridor" not in sys.modules
+    assert envfactory.make("imported.yaml").unwrapped.g == 2.5
+
+
+@pytest.mark.parametrize("game", [{"env": "ALE/Pong-v5", "env_config": {"obs_type": "ram"}}, {"env": "Pong-ram-v4"}])
+def test_ram_is_no_screen(translate, game):
+    translate(game)
+    assert stacks("wrappers", "connectors", "rewards") == [[], ["flatten"], []]
+    assert envfactory.make("imported.yaml").reset()[0].shape == (128,)
+
+
+@pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", "PongDeterministic-v4", "ALE/Pong-v5"])
+def test_a_step_is_four_frames_whatever_the_id(translate, env_id):
+    translate({"env": env_id})
+    env = envfactory.make("imported.yaml")
+    before = env.reset()[1]["episode_frame_number"]
+    assert env.step(0)[4]["episode_frame_number"] - before == 4
+
+
 def test_a_whole_config_as_rllib_dumps_it(translate):
     from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -110,7 +197,9 @@ def test_a_whole_config_as_rllib_dumps_it(translate):
     [
         ({"lr": 1}, "names no env"),
         ({"a": {"env": "A-v0"}, "b": {"env": "B-v0"}}, "several experiments"),
-        ({"env": "Pendulum-v1", "clip_rewards": {"grid_search": [True, False]}}, "clip_rewards"),
+        ({"env": "Pendulum-v1", "clip_rewards": {"grid_search": [True, "often"]}}, "clip_rewards"),
+        ({"env": "Pendulum-v1", "model": {"dim": {"grid_search": []}}}, "model.dim.grid_search"),
+        ({"env": "Pendulum-v1", "env_config": dict.fromkeys("abcdef", grid(*range(9)))}, "limit of 10,000"),
         ({"env": "Pendulum-v1", "clip_reward": True}, "Did you mean clip_rewards"),
     ],
 )

@@ -1,9 +1,12 @@
+from collections import OrderedDict
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import yaml
 from minigrid.wrappers import FlatObsWrapper
+from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
@@ -124,10 +127,55 @@ def test_what_comes_before_a_wrapper_stays_a_wrapper(translate):
     }
 
 
+@pytest.mark.parametrize(
+    ("entry", "limited"),
+    [
+        ("env_wrapper: [{gym.wrappers.TimeLimit: {max_episode_steps: 20}}, utils.wrappers.TimeFeatureWrapper]", 20),
+        ("env_wrapper: rl_zoo3.wrappers.TimeFeatureWrapper, env_kwargs: {max_episode_steps: 30}", 30),
+    ],
+)
+def test_the_time_feature_counts_to_the_nearest_limit(translate, entry, limited):
+    translate(f"default: {{{entry}}}", "Pendulum-v1")
+    theirs = DummyVecEnv([lambda: TimeFeatureWrapper(gym.wrappers.TimeLimit(gym.make("Pendulum-v1"), limited))])
+    assert_same_steps(envfactory.make("imported.yaml"), theirs, 40, atol=1e-6)
+
+
+OLD_PATHS = """
+default:
+  env_wrapper:
+    - gym_minigrid.wrappers.ImgObsWrapper
+    - gym.wrappers.resize_observation.ResizeObservation: {shape: 6}
+    - gym.wrappers.gray_scale_observation.GrayScaleObservation: {keep_dim: true}
+"""
+
+
+@pytest.mark.parametrize(
+    ("more", "shape"), [("", (1, 6, 6)), ("{gym.wrappers.FrameStack: {num_stack: 2}}", (2, 6, 6, 1))]
+)
+def test_wrappers_by_their_old_paths(translate, more, shape):
+    translate(OLD_PATHS + (more and f"    - {more}"), "MiniGrid-Empty-5x5-v0")
+    assert envfactory.make("imported.yaml").reset()[0].shape == (1, *shape)
+
+
+def test_ram_is_no_screen(translate):
+    for text, env_id in [("{env_kwargs: {obs_type: ram}, ", "ALE/Pong-v5"), ("{", "Pong-ramNoFrameskip-v4")]:
+        translate(f"atari: {text}frame_stack: 2}}", env_id)
+        assert envfactory.make("imported.yaml").reset()[0].shape == (1, 256)
+    assert "an entry of its own" in translate(ZOO, "Pong-ram-v4").err
+
+
+def test_what_the_zoo_saves_beside_an_agent(translate):
+    entry = {"gamma": 0.9, "n_envs": 2, "normalize": True, "frame_stack": 3, "policy_kwargs": {"act": FlatObsWrapper}}
+    expected = translate(ZOO, "Pendulum-v1", "--json").json["config"]
+    Path("args.yml").write_text(yaml.dump(OrderedDict(algo="ppo", env_kwargs={"g": 5.0})))
+    assert translate(yaml.dump(OrderedDict(entry)), "Pendulum-v1", "--json").json["config"] == expected
+
+
 def test_nothing_in_the_file_is_run_or_imported(translate):
     Path("trap.py").write_text("open('sprung', 'w')")
     assert translate("default: {env_wrapper: trap.Wrapper}", "CartPole-v1").status == 0
     assert translate("""default: {normalize: "dict(norm_obs=open('sprung', 'w'))"}""", "CartPole-v1").status == 2
+    assert translate("policy: !!python/object/apply:builtins.open [sprung, w]", "CartPole-v1").status == 0
     assert not Path("sprung").exists()
 
 
@@ -165,6 +213,9 @@ def test_the_form_of_the_file_changes_nothing(translate, form):
         ("{env_wrapper: [{a.B: 3}]}", "env_wrapper has the entry"),
         ("{env_wrapper: [{rl_zoo3.wrappers.FrameSkip: {skips: 2}}]}", "Did you mean skip"),
         ("{env_wrapper: [{rl_zoo3.wrappers.FrameSkip: {skip: 0}}]}", "at least 1"),
+        ("{env_wrapper: gym.wrappers.PixelObservationWrapper}", "not among Gymnasium's wrappers"),
+        ("{env_kwargs: {g: !!python/name:math.pi ''}}", "!!python/name:math.pi"),
+        ("!!python/object/apply:collections.OrderedDict [[1]]", "keys and values"),
         ("", "empty"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-import re
+import functools
 import textwrap
 import warnings
 from collections.abc import Collection, Mapping
@@ -24,10 +24,10 @@ class Imported:
         self.origin = origin
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
-        self._stacks: dict[str, dict[str, Any]] = {stack: {} for stack in STACKS}
+        self.stacks: dict[str, dict[str, Any]] = {stack: {} for stack in STACKS}
 
     def add(self, stack: str, kind: str, params: dict[str, Any]) -> None:
-        stages = self._stacks[stack]
+        stages = self.stacks[stack]
         name = kind if kind not in stages else f"{kind}_{len(stages) + 1}"
         stages[name] = params if name == kind or "_target_" in params else {"type": kind} | params
 
@@ -35,10 +35,10 @@ class Imported:
     def config(self) -> dict[str, Any]:
         hydra = {"hydra": self.settings["hydra"]} if "hydra" in self.settings else {}
         settings = {key: value for key, value in self.settings.items() if value != {} and key not in hydra}
-        return escaped(settings | {stack: stages for stack, stages in self._stacks.items() if stages} | hydra)
+        return escaped(settings | {stack: stages for stack, stages in self.stacks.items() if stages} | hydra)
 
     def checked(self) -> "Imported":
-        read_stacks(self._stacks, import_targets=False)
+        read_stacks(self.stacks, import_targets=False)
         try:
             self.as_yaml()
         except Exception as error:
@@ -52,29 +52,27 @@ class Imported:
         return "".join(comments) + as_yaml(self.config)
 
     def look_at(self, env_id: str) -> tuple[Space, int | None]:
-        """The env's observation space and step limit, if it can be made here. Imports nothing that a file names."""
-        name = env_id.removeprefix("ale_py:")
+        """The env's observation space and registered step limit, if it can be made here.
+
+        Imports nothing that a file names.
+        """
         try:
-            if ":" in name:
-                raise ConfigError("its module is not imported to find out")
-            with warnings.catch_warnings(action="ignore"):
-                env = lookup.find(name).make({}, registered_limit=True)
+            return _looked_at(env_id.removeprefix("ale_py:"))
         except ConfigError as error:
             self.notes.append(f"{env_id} was not looked at, and is taken to show no images: {error}")
             return None, None
-        with contextlib.closing(env):
-            return (env.observation_space if lookup.kind_of(env) == "single" else None), lookup.own_step_limit(env)
 
 
-def is_atari(env_id: str) -> bool:
-    if re.search(r"(^|:)ALE/|NoFrameskip-v\d$", env_id, re.IGNORECASE):
-        return True
-    with contextlib.suppress(ImportError):
-        import ale_py  # noqa: F401 (registers ids such as Pong-v4)
-        import gymnasium
-
-        return env_id in gymnasium.registry and "AtariEnv" in str(gymnasium.registry[env_id].entry_point)
-    return False
+@functools.cache
+def _looked_at(env_id: str) -> tuple[Space, int | None]:
+    if ":" in env_id:
+        raise ConfigError("its module is not imported to find out")
+    with warnings.catch_warnings(action="ignore"):
+        env = lookup.find(env_id).make({}, registered_limit=True)
+    with contextlib.closing(env):
+        if lookup.kind_of(env) != "single":
+            return None, None
+        return env.observation_space, env.spec and env.spec.max_episode_steps
 
 
 class Section:
@@ -93,6 +91,10 @@ class Section:
         if key not in self.left:
             return default
         return Parameter(key, hint, default, least=least).read(self.left.pop(key), self._prefix + key)
+
+    def split_off(self, keys: Collection[str]) -> dict[str, Any]:
+        """Take those of `keys` that are there, as they are written."""
+        return {key: self.left.pop(key) for key in list(self.left) if key in keys}
 
     def unread(self) -> list[str]:
         return [f"{self._prefix}{key}" for key in self.left]

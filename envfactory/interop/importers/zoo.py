@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.config.yaml_file import read_yaml, without_blanks
+from envfactory.config.yaml_file import without_blanks
 from envfactory.errors import ConfigError, located, suggest
-from envfactory.interop.importers.imported import Imported, Piece, Section, is_atari
-from envfactory.interop.importers.zoo_wrappers import Translator, ZooWrapper, read_wrappers
+from envfactory.interop.importers import atari
+from envfactory.interop.importers.foreign_yaml import read_foreign_yaml
+from envfactory.interop.importers.imported import Imported, Piece, Section
+from envfactory.interop.importers.zoo_wrappers import OLD_GRAYSCALE, Translator, ZooWrapper, read_wrappers
 from envfactory.spaces.structure import Space, box
 from envfactory.stages import Context
 from envfactory.stages.params import Parameter, as_flag, format_value, is_null
 from envfactory.stages.spec import read_spec
 
 _KEYS = ("env_wrapper", "vec_env_wrapper", "normalize", "gamma", "frame_stack", "n_envs", "env_kwargs")
+_ENTRY_KEYS = (*_KEYS, "policy", "n_timesteps")  # a file with one of these at its top is a single entry
 _NORMALIZE_KEYS = (
     "training",
     "norm_obs",
@@ -30,12 +33,15 @@ _NORMALIZE_KEYS = (
     "norm_obs_keys",
 )
 _SB3_PRIOR_COUNT = 1e-4
-_KEEPS_IMAGES = re.compile("Resize|Grayscale|Action|Reward|TimeLimit|Skip")
+_KEEPS_IMAGES = re.compile("Resize|Gray[Ss]cale|Action|Reward|TimeLimit|Skip")
+_ENDS_IMAGES = re.compile("Flat|FrameStack")
 _OUR_SIMULATORS = ("gymnasium.", "minigrid.")  # whose wrappers are there whenever the env is
 
 
 def import_zoo(path: Path, env_id: str) -> Imported:
-    entries = read_yaml(path)
+    entries = read_foreign_yaml(path)
+    if not entries.keys().isdisjoint(_ENTRY_KEYS):
+        return _import_saved(path, entries, env_id)
     with located(path):
         name = _entry_name(entries, env_id)
         with located(name):
@@ -44,19 +50,33 @@ def import_zoo(path: Path, env_id: str) -> Imported:
                     f"the entry is {format_value(entries[name]) or 'empty'}. Indent its keys under its name."
                 )
             imported = Imported(f"{env_id}, from the entry {name} of {path.name}.")
-            _translate(Section(entries[name], _KEYS), env_id, imported)
-            return imported.checked()
+            return _translate(Section(entries[name], _KEYS), env_id, imported)
+
+
+def _import_saved(path: Path, entry: dict[Any, Any], env_id: str) -> Imported:
+    """Beside an agent, the zoo saves its one entry as config.yml, and its command line as args.yml."""
+    imported, arguments = Imported(f"{env_id}, from {path.name}."), path.with_name("args.yml")
+    if path == arguments:
+        raise ConfigError(f"{path} holds the zoo's command line. Give the config.yml that lies beside it.")
+    typed = read_foreign_yaml(arguments).get("env_kwargs") if arguments.is_file() else None
+    with located(path):
+        section = Section(entry, _KEYS)
+        if env_kwargs := _mapping(typed, f"env_kwargs in {arguments.name}"):
+            section.left["env_kwargs"] = _mapping(section.left.get("env_kwargs"), "env_kwargs") | env_kwargs
+            imported.notes.append(f"env_kwargs has {', '.join(env_kwargs)} from {arguments.name}.")
+        return _translate(section, env_id, imported)
 
 
 def _entry_name(entries: Mapping[Any, Any], env_id: str) -> Any:
     by_spelling = {str(name).lower(): name for name in entries} | {name: name for name in entries}
-    for name in [env_id, env_id.lower(), *(["atari"] if is_atari(env_id) else []), "default"]:
+    is_game = atari.is_atari(atari.current_id(env_id)[0])
+    for name in [env_id, env_id.lower(), *(["atari"] if is_game else []), "default"]:
         if name in by_spelling:
             return by_spelling[name]
     raise ConfigError(f"there is no entry for {env_id}, and no default. {suggest(env_id, entries)}")
 
 
-def _translate(entry: Section, env_id: str, imported: Imported) -> None:
+def _translate(entry: Section, env_id: str, imported: Imported) -> Imported:
     for wrapper in read_wrappers(entry.left.pop("vec_env_wrapper", None), "vec_env_wrapper"):
         if wrapper.name != "VecMonitor":  # episode statistics are always on
             raise ConfigError(
@@ -68,17 +88,25 @@ def _translate(entry: Section, env_id: str, imported: Imported) -> None:
             env_id.replace("NoVel-", "-"),
             [ZooWrapper("rl_zoo3.wrappers.MaskVelocityWrapper", {}), *wrappers],
         )
-    screen = (210, 160, 3) if is_atari(env_id) else (96, 96, 3) if env_id.startswith("CarRacing") else None
-    space, step_limit = (box(0, 255, np.uint8, screen), None) if screen else imported.look_at(env_id)
+    env_id, env_kwargs = atari.current_id(env_id)
+    env_kwargs |= _mapping(entry.left.pop("env_kwargs", None), "env_kwargs")
+    space, step_limit = _look_at(env_id, env_kwargs, imported)
     pieces = Translator(env_id, step_limit, isinstance(space, spaces.Dict)).translate(wrappers)
-    env_kwargs = _mapping(entry.left.pop("env_kwargs", None), "env_kwargs")
-    if is_atari(env_id):
-        env_kwargs |= _undoubled(env_id, env_kwargs, {kind for _, kind, _ in pieces}, imported)
+    if atari.is_atari(env_id):
+        kinds = {kind for _, kind, _ in pieces}
+        if "grayscale" in kinds and not atari.shows_colour(env_kwargs):
+            raise ConfigError(
+                f"env_wrapper turns the colour screen to gray, but obs_type is {env_kwargs['obs_type']}, and the zoo "
+                f"would fail too. Give {env_id} an entry of its own, without AtariWrapper or WarpFrame."
+            )
+        env_kwargs |= _undoubled(env_id, env_kwargs, kinds, imported)
     count = entry.take("n_envs", int, 1, least=1)
     imported.settings = {"env": env_id, "env_kwargs": env_kwargs, "num_envs": count, "autoreset": "same_step"}
 
     for stack, kind, params in pieces:
         imported.add(stack, kind, params)
+        if kind == OLD_GRAYSCALE:
+            imported.notes.append(f"{kind} stays a wrapper, and Gymnasium now weighs the colours a little otherwise.")
         if (target := params.get("_target_")) and not target.startswith(_OUR_SIMULATORS):
             imported.notes.append(f"{target} stays a wrapper, so its package must be installed.")
     images = _images(space, pieces, imported)
@@ -88,6 +116,21 @@ def _translate(entry: Section, env_id: str, imported: Imported) -> None:
     _stack_and_transpose(entry, images, "filters" if normalized else "connectors", imported)
     if left := entry.unread():
         imported.notes.append(f"Left out, since they are not preprocessing: {', '.join(left)}.")
+    return imported.checked()
+
+
+def _look_at(env_id: str, env_kwargs: dict[str, Any], imported: Imported) -> tuple[Space, int | None]:
+    """The observation space, and the step limit that the env's spec would give."""
+    if atari.is_atari(env_id):
+        space, registered = atari.observation_space(env_kwargs), None
+    elif env_id.startswith("CarRacing"):
+        space, registered = box(0, 255, np.uint8, (96, 96, 3)), None
+    else:
+        space, registered = imported.look_at(env_id)
+    limit = Parameter("max_episode_steps", int | None, None).read(
+        env_kwargs.get("max_episode_steps"), "env_kwargs.max_episode_steps"
+    )
+    return space, None if limit == -1 else limit or registered
 
 
 def _undoubled(env_id: str, env_kwargs: dict[str, Any], kinds: set[str], imported: Imported) -> dict[str, Any]:
@@ -154,7 +197,7 @@ def _images(space: Space, pieces: list[Piece], imported: Imported) -> dict[str |
             stage = read_spec(stack, kind, params).create()
             with located(f"env_wrapper, as {stack}.{kind}"):
                 space = stage.setup(space, Context(kind))
-        elif "Flat" in kind or (kind == "GrayscaleObservation" and not params.get("keep_dim")):
+        elif _ENDS_IMAGES.search(kind) or (kind.lower() == "grayscaleobservation" and not params.get("keep_dim")):
             return {}
         elif kind == "ImgObsWrapper" and isinstance(space, spaces.Dict):
             space = space["image"]

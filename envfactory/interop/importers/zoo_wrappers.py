@@ -5,13 +5,30 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
+
 from envfactory.config.yaml_file import without_blanks
-from envfactory.errors import ConfigError, located
+from envfactory.errors import ConfigError, located, suggest
 from envfactory.interop.importers.imported import Piece
-from envfactory.stages.params import format_value, is_null, read_arguments
+from envfactory.stages.params import Parameter, format_value, is_null, read_arguments
 from envfactory.stages.spec import common_keys
 
 _SB3 = "stable_baselines3.common.atari_wrappers"
+OLD_GRAYSCALE = "GrayScaleObservation"  # unlike its successor, it had OpenCV's weights
+# Modules that old files name, and where their wrappers are now.
+_MOVED = {
+    r"gym(nasium)?\.wrappers(?!\.vector)(\.\w+)?": "gymnasium.wrappers",
+    r"gym_minigrid\.wrappers": "minigrid.wrappers",
+    r"utils\.wrappers": "rl_zoo3.wrappers",
+}
+# Wrappers of which another class does the same, with the arguments that it names otherwise.
+_SUCCESSORS: dict[str, tuple[str, dict[str, str]]] = {
+    f"gymnasium.wrappers.{OLD_GRAYSCALE}": ("gymnasium.wrappers.GrayscaleObservation", {}),
+    "gymnasium.wrappers.FrameStack": ("gymnasium.wrappers.FrameStackObservation", {"num_stack": "stack_size"}),
+    "rl_zoo3.wrappers.TimeFeatureWrapper": ("sb3_contrib.common.wrappers.TimeFeatureWrapper", {}),
+    # The zoo's subclass only turns a list into a tuple, as we do for any wrapper.
+    "rl_zoo3.wrappers.YAMLCompatResizeObservation": ("gymnasium.wrappers.ResizeObservation", {}),
+}
 # What the zoo's MaskVelocityWrapper sets to zero.
 VELOCITIES = {
     "CartPole": [1, 3],
@@ -43,8 +60,21 @@ def read_wrappers(written: Any, key: str) -> list[ZooWrapper]:
                 f"{key} has the entry {format_value(entry):.100}. "
                 "Write `- package.Wrapper`, with arguments indented under it."
             )
-        wrappers.append(ZooWrapper(target, without_blanks({str(name): one for name, one in arguments.items()})))
+        wrappers.append(_current(target, without_blanks({str(name): one for name, one in arguments.items()})))
     return wrappers
+
+
+def _current(target: str, arguments: dict[str, Any]) -> ZooWrapper:
+    module, _, name = target.rpartition(".")
+    module = next((new for old, new in _MOVED.items() if re.fullmatch(old, module)), module)
+    wrapper = ZooWrapper(f"{module}.{name}", arguments)
+    if module != "gymnasium.wrappers":
+        return wrapper
+    if name not in (known := gymnasium.wrappers.__all__) and wrapper.target not in _SUCCESSORS:
+        raise ConfigError(f"{target} is not among Gymnasium's wrappers today. {suggest(name, known)}")
+    if name == "ResizeObservation" and isinstance(side := arguments.get("shape"), int):  # once meant a square
+        arguments["shape"] = [side, side]
+    return wrapper
 
 
 class Translator:
@@ -67,7 +97,9 @@ class Translator:
             ("rl_zoo3.wrappers", "TimeFeatureWrapper"): self.time_feature,
             ("sb3_contrib.common.wrappers", "TimeFeatureWrapper"): self.time_feature,
             ("gymnasium.wrappers", "ResizeObservation"): self.resize,
+            ("gymnasium.wrappers", OLD_GRAYSCALE): self.grayscale,
             ("gymnasium.wrappers", "FlattenObservation"): lambda: [("connectors", "flatten", {"key_order": "space"})],
+            ("gymnasium.wrappers", "TimeLimit"): self.time_limit,
             ("gymnasium.wrappers", "ClipAction"): lambda: [("actions", "clip", {})],
             ("gymnasium.wrappers", "RescaleAction"): self.rescale_action,
             ("minigrid.wrappers", "ImgObsWrapper"): lambda: [("connectors", "select", {"keep": "image"})],
@@ -75,10 +107,13 @@ class Translator:
 
     def translate(self, wrappers: list[ZooWrapper]) -> list[Piece]:
         """Our stages run after all wrappers, so whatever comes before a wrapper has to stay one."""
-        pieces: list[Piece] = []
-        for wrapper in reversed(wrappers):
+        stages = []
+        for wrapper in wrappers:
             with located(wrapper.target):
-                own = self._stages(wrapper)
+                stages.append(self._stages(wrapper))
+        pieces: list[Piece] = []
+        for wrapper, own in zip(wrappers[::-1], stages[::-1], strict=True):
+            with located(wrapper.target):
                 must_wrap = any(stack == "wrappers" for stack, _, _ in pieces)
                 if own is None or (must_wrap and any(stack != "wrappers" for stack, _, _ in own)):
                     own = [_as_target(wrapper)]
@@ -129,7 +164,10 @@ class Translator:
         return [("wrappers", "frame_skip", {"skip": skip})]
 
     def warp(self, width: int = 84, height: int = 84) -> list[Piece]:
-        return [("connectors", "grayscale", {"keep_dim": True}), *self.resize([height, width])]
+        return [*self.grayscale(keep_dim=True), *self.resize([height, width])]
+
+    def grayscale(self, keep_dim: bool = False) -> list[Piece]:
+        return [("connectors", "grayscale", {"keep_dim": keep_dim})]
 
     def resize(self, shape: Any) -> list[Piece]:
         return [("connectors", "resize", {"shape": shape})]
@@ -139,8 +177,12 @@ class Translator:
             raise ConfigError(f"it knows the velocities of {', '.join(VELOCITIES)}, and not those of {self._env_id}.")
         return [("connectors", "zero", {"indices": VELOCITIES[family]})]
 
+    def time_limit(self, max_episode_steps: int) -> None:
+        """It stays a wrapper, since it adds to the env's own limit, where our `time_limit` replaces that."""
+        self._step_limit = Parameter("max_episode_steps", int, least=1).read(max_episode_steps, "max_episode_steps")
+
     def time_feature(self, max_steps: int = 1000, test_mode: bool = False) -> list[Piece] | None:
-        """It takes the env's registered limit where there is one."""
+        """It takes the limit of the nearest `TimeLimit` inside it, where there is one."""
         if test_mode or self._step_limit is None:
             return None
         keys = {"keys": ["observation"]} if self._is_dict else {}
@@ -155,6 +197,6 @@ class Translator:
 def _as_target(wrapper: ZooWrapper) -> Piece:
     if clashing := [name for name in wrapper.arguments if name in common_keys("wrappers")]:
         raise ConfigError(f"its argument {clashing[0]} is a key of our own. Put it behind a function without it.")
-    # The zoo's subclass only turns a list into a tuple, as we do for any wrapper.
-    target = "gymnasium.wrappers.ResizeObservation" if wrapper.name == "YAMLCompatResizeObservation" else wrapper.target
-    return "wrappers", wrapper.name, {"_target_": target} | wrapper.arguments
+    target, renamed = _SUCCESSORS.get(wrapper.target, (wrapper.target, {}))
+    arguments = {renamed.get(name, name): value for name, value in wrapper.arguments.items()}
+    return "wrappers", wrapper.name, {"_target_": target} | arguments
