@@ -63,3 +63,35 @@ def test_pistonball():
 @pytest.mark.parametrize("experiment", ["dmc", "pistonball", "self_play"])
 def test_experiment_runs(experiment, cli):
     assert cli("run", experiment, *BRIEFLY, "--json").json["status"] == "ok"
+
+
+@pytest.mark.parametrize("game", ["pong-v3", "warlords-v3"])
+def test_pettingzoos_atari_games(game):
+    env = envfactory.make(f"env=atari/{game}", "wrappers=max_and_skip", "connectors=atari", "env_kwargs.max_cycles=10")
+    env.reset()
+    steps = [env.step(dict.fromkeys(env.agents, 0)) for _ in range(3)]
+    seen, _, _, truncations, infos = steps[-1]
+    assert seen["first_0"].shape == (4, 84, 84) and all(truncations.values())
+    assert infos["first_0"]["episode"]["l"] == 3 and env.unwrapped.frame == 10
+    assert not env.agents
+    pettingzoo.test.parallel_api_test(env, 5)
+
+
+@pytest.mark.parametrize("layout", [[], ["num_envs=2", "autoreset=same_step"]], ids=["one", "vector"])
+def test_multiwalkers_state_is_filtered_to_the_end(layout):
+    env = envfactory.make("env=sisl/multiwalker-v10", "state_filters=mean_std", "env_kwargs.max_cycles=4", *layout)
+    env.reset()
+    for _ in range(4):
+        env.step(env.action_space.sample() if layout else {one: env.action_space(one).sample() for one in env.agents})
+    assert np.isfinite(env.state()).all()
+    assert env.pipeline.statistics()["state_filters.mean_std"]["count"] >= 4
+
+
+def test_mamujocos_state_is_filtered_though_it_declares_no_space():
+    creator = "gymnasium_robotics.envs.multiagent_mujoco.mamujoco_v1:parallel_env"
+    arguments = {"scenario": "HalfCheetah", "agent_conf": "2x3"}
+    env = envfactory.make({"env": creator, "env_kwargs": arguments}, "state_filters=mean_std")
+    env.reset()
+    env.step({agent: env.action_space(agent).sample() for agent in env.agents})
+    assert env.state_space.shape == (17,) and env.state_space.contains(env.state())
+    assert env.pipeline.statistics()["state_filters.mean_std"]["count"] == 2

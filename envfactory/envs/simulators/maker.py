@@ -10,6 +10,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.simulators import agreement, lookup
 from envfactory.envs.simulators.assigned import AssignedEnv
 from envfactory.envs.simulators.numbers import Lease, lease_free
+from envfactory.envs.simulators.quirks import refuse_undivided_agents
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.spaces.structure import Space, box
@@ -31,13 +32,14 @@ class Maker:
         self._config, self.evaluation, self._start = config, evaluation, start
         self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"] if spec.runs(evaluation)]
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
-        needed = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
+        wished = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self._tasks = []
         for place, task in enumerate(config.tasks()):
             with self._at_entry(place):
                 simulator = lookup.find(task.env)
                 if config.env_index_kwarg:
                     simulator.check_index_argument(config.env_index_kwarg, task.env_kwargs)
+                needed = {name: value for name, value in wished.items() if simulator.takes(name)}
                 self._tasks.append(_Task(simulator, simulator.arguments(needed | task.env_kwargs), task.reset_options))
         self.simulator, self.arguments = self._tasks[0].simulator, self._tasks[0].arguments
         self.numbers = range(0)  # what `env_index_kwarg` gives the envs
@@ -129,9 +131,8 @@ class Maker:
             for spec, wrapper in self.wrappers:
                 kind = lookup.kind_of(env)
                 with located(spec.path):
-                    if kind == "turn_based" and not spec.target:
-                        raise ConfigError("can't wrap a turn-based env, where a step is one agent's move. Remove it.")
-                    env = wrapper.wrap(env, site) if kind == "single" else wrapper.wrap_parallel(env, site)
+                    env = wrapper.around(env, kind, site)
+            refuse_undivided_agents(env, [spec for spec, _ in self.wrappers])
         except BaseException:
             env.close()
             raise
