@@ -26,6 +26,7 @@ def test_dmc_is_dm_control_with_each_action_repeated():
         (seen, reward, *_), expected = env.step(action), [theirs.step(action), theirs.step(action)]
         np.testing.assert_allclose(seen[-9:], expected[1].observation["velocity"], atol=1e-4)
         assert reward == pytest.approx(expected[0].reward + expected[1].reward)
+    assert env.spec.max_episode_steps == 500
     check_env(env, skip_render_check=True)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import math
 import re
 import sys
 import traceback
@@ -163,6 +164,8 @@ def own_step_limit(env: Any) -> int | None:
     for name in ("max_steps", "max_cycles"):  # MiniGrid's and PettingZoo's
         if isinstance(value := getattr(core, name, None), int) and 0 < value < sys.maxsize:
             limit = shorter(limit, value)
+    if isinstance(value := getattr(core, "_step_limit", None), float) and 0 < value < sys.maxsize:  # dm_control's
+        limit = shorter(limit, math.ceil(value))
     if hasattr(getattr(core, "ale", None), "getInt"):
         skip = getattr(core, "_frameskip", 1)  # PettingZoo's games skip no frames
         limit = limit_when_skipping(

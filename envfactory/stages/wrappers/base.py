@@ -52,7 +52,7 @@ class Wrapper(Registered):
 
 
 def still_playing(env: Any, terminations: dict, truncations: dict) -> list[Any]:
-    """The agents of a parallel env after a step. PettingZoo's Atari games go on listing those that were cut off."""
+    """The agents of a parallel env after a step. Some envs go on listing those that were cut off."""
     return [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
 
 
