@@ -12,6 +12,10 @@ from typing import Any
 from envfactory.errors import ConfigError
 
 
+class NewerFormatError(ConfigError):
+    """The file is whole, but a later release wrote it."""
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     path = path.resolve()  # through a link such as latest.safetensors, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +50,7 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
         found, written = document.pop("format"), int(document.pop("version"))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ConfigError(f"{path} can't be read: it is damaged, or not ours ({error!r}).") from None
     if found != kind:
         raise ConfigError(f"{path} has the format {found}, where {kind} is needed.")
@@ -56,6 +60,6 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def refuse_newer(path: object, written: int, known: int) -> None:
     if written > known:
-        raise ConfigError(
+        raise NewerFormatError(
             f"{path} has format version {written}, and this envfactory reads up to {known}. Upgrade envfactory."
         )

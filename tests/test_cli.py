@@ -9,6 +9,7 @@ import pytest
 import yaml
 from tools import ENVFACTORY, python
 
+from envfactory import load_config
 from envfactory.config.presets import options
 from envfactory.stages import REGISTRY
 
@@ -42,6 +43,8 @@ def test_no_numba_and_no_simulator_is_imported(words):
         (["run", "env=CartPole-v1", "hydra.run.dir=/dev/null/x"], "/dev/null"),
         (["explain", "missing.safetensors"], "missing.safetensors"),
         (["report", "."], "sweep.json"),
+        (["run", "--config-dir", "nowhere", "mujoco"], "nowhere is not a folder"),
+        (["sweep", "mujoco", "--job-timeout", "0"], "positive number"),
         (["import", "zoo"], "FILE"),
         (["swep"], "Did you mean sweep"),
     ],
@@ -59,6 +62,35 @@ def test_json_is_alone_on_stdout_whatever_the_env_prints():
     )
     done = subprocess.run([*ENVFACTORY, "run", "--json", "env=chatty:make", "steps=50"], capture_output=True)
     assert json.loads(done.stdout)["steps"] == 50
+
+
+def test_cfg_prints_the_config_and_runs_nothing(cli):
+    Path("shown.yaml").write_text(cli("explain", "--cfg", "mujoco", "seed=3").out)
+    assert load_config("shown.yaml") == load_config("mujoco", "seed=3")
+    assert cli("run", "mujoco", "--cfg", "job").out == cli("run", "mujoco", "-c").out
+    assert [job["seed"] for job in yaml.safe_load_all(cli("sweep", "mujoco", "seed=1,2", "--cfg").out)] == [1, 2]
+    shown = yaml.safe_load(cli("run", "mujoco", "hydra.run.dir=out", "--cfg", "hydra").out)
+    assert (list(shown), shown["hydra"]["run"]["dir"]) == (["hydra"], "out")
+    assert not Path("outputs").exists() and not Path("out").exists()
+
+
+def test_config_dir_adds_experiments_and_options_and_hides_ours(cli):
+    files = {
+        "experiment/Mine.yaml": "# @package _global_\ndefaults: [mujoco, override /rewards: halved]\nenv: Pendulum-v1",
+        "top.yaml": "defaults: [base, override filters: mean_std, _self_]\nenv: CartPole-v1",
+        "rewards/halved.yaml": "scale: {factor: 0.5}",
+        "filters/mean_std.yaml": "mean_std: {clip: 2}",
+    }
+    folder = Path("my conf, it's [v2] é")
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    config = cli("run", "Mine", "--config-dir", folder, "--cfg", "--json").json
+    assert (list(config["rewards"]), config["filters"]["mean_std"]["clip"]) == (["scale"], 2)
+    assert cli("run", "-cd", folder, "top", "steps=5", "evaluation.times=1", "--json").json["env"] == "CartPole-v1"
+    assert "rewards.scale" in cli("explain", "-cd", folder, "experiment=Mine").out
+    jobs = cli("sweep", "-cd", folder, "top", "rewards=glob(h*)", "--cfg", "--json").json
+    assert [list(job["rewards"]) for job in jobs] == [["scale"]]
 
 
 def test_a_terminal_gets_a_progress_bar():

@@ -13,11 +13,15 @@ from numba.core.caching import CacheImpl
 CacheImpl._locator_classes = []  # as in a read-only install whose user has no cache folder either
 import envfactory.cli
 assert envfactory.__file__.startswith(sys.argv[1])
+import hydra
+with hydra.initialize(version_base="1.3"):
+    assert hydra.compose(overrides=["+envfactory=mujoco"]).envfactory.filters.mean_std.clip == 10
+assert sys.modules["hydra_plugins.envfactory_plugin"].__file__.startswith(sys.argv[1])
 sys.exit(envfactory.cli.main(["sweep", "--json", "--resume", "old"]) or envfactory.cli.main(sys.argv[2:]))
 """
 
 
-def test_a_wheel_has_the_experiments_and_the_template_and_needs_no_kernel_cache(tmp_path):
+def test_a_wheel_has_the_experiments_the_plugin_and_the_template_and_needs_no_kernel_cache(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     [wheel] = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")

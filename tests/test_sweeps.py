@@ -112,6 +112,20 @@ def test_a_file_declares_a_sweep_and_the_command_line_narrows_it():
     assert swept("cartpole_no_velocity", "connectors=none,flat", "seed=7") == [("none", 7), ("flat", 7)]
 
 
+def test_a_sweep_over_a_users_files_pairs_their_values():
+    Path("mine/rewards").mkdir(parents=True)
+    Path("mine/rewards/halved.yaml").write_text("scale: {factor: 0.5}")
+    Path("mine/a.yaml").write_text("env: CartPole-v1\nconnectors: {frame_stack: {size: 2}}")
+    Path("mine/b.yml").write_text("env: Acrobot-v1\nhydra: {sweeper: {params: {seed: '1,2'}}}")
+    found = checked("experiment=mine/a.yaml,mine/b.yml", "rewards=none,halved", "connectors.flatten={}")
+    assert [(job.env, job.stacks["connectors"][0], "rewards" in job.stacks) for job in found.sweep.jobs] == [
+        (*paired, halved)
+        for paired in [("CartPole-v1", "frame_stack size=2"), ("Acrobot-v1", "flatten")]
+        for halved in (False, True)
+    ]
+    assert found.notes == ["experiment=mine/b.yml has a hydra section, which is not used when experiments are swept."]
+
+
 def test_variants_that_come_out_the_same_are_named_and_run_once():
     found = checked("env=CartPole-v1", "connectors.frame_stack.enabled=true,false", "connectors.frame_stack.size=2,8")
     assert len(found.sweep.jobs) == 3

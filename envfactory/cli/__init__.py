@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import importlib
+import itertools
+import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,11 +15,13 @@ from envfactory.errors import ConfigError, DataError, WorkerError, suggest
 COMMANDS = {
     "run": "train a learner, or act at random, and report raw returns",
     "sweep": "run every variant, and say which trains best",
+    "evaluate": "score a finished run's policy again",
     "explain": "show what each stage does, for a config or a saved pipeline",
     "list": "show the experiments, the options and the stages",
     "report": "write a sweep's report again",
     "import": "translate another tool's config",
 }
+_CFG_PARTS = ("job", "hydra", "all")
 _EXAMPLES = """examples:
   envfactory explain mujoco env=Hopper-v5
   envfactory run env=CartPole-v1 filters.mean_std={} learner=ars steps=50000
@@ -33,6 +37,13 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="envfactory",
@@ -46,6 +57,13 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("run", "sweep", "explain"):
         text = "an experiment name or a YAML path, if any, then overrides such as env=Hopper-v5"
         sub[name].add_argument("arguments", nargs="*", metavar="EXPERIMENT | KEY=VALUE", help=text)
+        text = "also look here for experiments and options; may be repeated"
+        sub[name].add_argument("-cd", "--config-dir", action="append", metavar="DIR", help=text)
+        text = "print the config and run nothing: ours (job, the default), Hydra's, or both"
+        sub[name].add_argument("-c", "--cfg", choices=_CFG_PARTS, help=text)
+    sub["evaluate"].add_argument("directory", metavar="RUN_DIR", help="a run's directory, or a job's in a sweep")
+    sub["evaluate"].add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="overrides, such as seed=1")
+    sub["sweep"].add_argument("--job-timeout", type=_seconds, metavar="SECONDS", help="stop a job that takes longer")
     sub["sweep"].add_argument("--resume", metavar="DIR", help="finish the sweep in this directory")
     sub["list"].add_argument("--schema", action="store_true", help="print the JSON Schema of experiment files")
     sub["report"].add_argument("directory", metavar="DIR", help="a sweep's directory")
@@ -63,12 +81,19 @@ def _parser() -> argparse.ArgumentParser:
 def _read(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise ConfigError(f"{words[0]} is not a command. {suggest(words[0], COMMANDS)}")
+    # A bare --cfg must not take the experiment after it for its value.
+    words = [
+        "--cfg=job" if word in ("-c", "--cfg") and following not in _CFG_PARTS else word
+        for word, following in itertools.pairwise([*words, ""])
+    ]
     options, rest = parser.parse_known_args(words)  # overrides may stand on both sides of a flag
     if {"-m", "--multirun"} & set(rest):
         raise ConfigError("a multirun is `envfactory sweep`, with no -m.")
     if strays := [word for word in rest if word.startswith("-") or "arguments" not in options]:
         raise ConfigError(f"{strays[0]} is not an argument here. Settings are written key=value; see --help.")
     options.arguments = [*getattr(options, "arguments", ()), *rest]
+    if folders := getattr(options, "config_dir", None):
+        options.arguments.append(importlib.import_module("envfactory.config.overrides").search_path_override(folders))
     return options
 
 
@@ -98,20 +123,26 @@ def _dispatch(words: Sequence[str]) -> int:
     # Last, so that `_target_` finds a module here and it hides no installed one.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    with _only_ours_on_stdout():
-        output = importlib.import_module(f"envfactory.cli.{options.command}_command").execute(options)
-    if "json" in options:
-        output.show_json()
-    else:
-        output.show()
+    module = "show_config" if getattr(options, "cfg", None) else f"{options.command}_command"
+    try:
+        with _only_ours_on_stdout():
+            output = importlib.import_module(f"envfactory.cli.{module}").execute(options)
+    except SystemExit as error:  # whose status may be 0
+        raise RuntimeError(f"an env or a learner called sys.exit({error.code!r}) before the work was done") from error
+    with contextlib.suppress(BrokenPipeError):  # piped into `head`
+        if "json" in options:
+            output.show_json()
+        else:
+            output.show()
     return output.status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
-    except BrokenPipeError:  # piped into `head`
-        return 0
+    except ConnectionError as error:  # a simulator's pipe or socket, and no mistake of the user's
+        print(f"error: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1
     except (ConfigError, DataError, WorkerError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, DataError | WorkerError) else 2

@@ -65,6 +65,8 @@ def complete(request: str) -> None:
         found = list(COMMANDS)
     elif before[0] in ("run", "sweep", "explain") and not word.startswith("-"):
         found = [*(options("experiment") if len(before) == 1 else ()), *plugin._query(None, " ".join([*before, word]))]
+    elif before[0] == "evaluate" and len(before) > 1 and not word.startswith("-"):
+        found = plugin._query(None, " ".join(["run", *before[2:], word]))
     else:
         found = []  # the shell offers files
     print("\n".join(one for one in found if one.startswith(word)))

@@ -46,7 +46,7 @@ def execute(options: argparse.Namespace) -> Output:
 def _start(options: argparse.Namespace) -> tuple[Sweep, Path, DictConfig]:
     request = Request.of(*options.arguments)
     checked = check_sweep(request)
-    sweep = checked.sweep
+    sweep = dataclasses.replace(checked.sweep, job_timeout=options.job_timeout)
     settings = load_hydra(sweep.hydra, sweep.hydra_overrides)
     say(*(f"note: {note}" for note in checked.notes))
     for advice, variants in checked.warnings.items():
@@ -61,9 +61,11 @@ def _reopen(options: argparse.Namespace) -> tuple[Sweep, Path, DictConfig]:
     directory, typed = Path(options.resume).expanduser().absolute(), options.arguments
     if others := [word for word in typed if not word.lstrip("+~").startswith(("hydra/launcher", "hydra.launcher."))]:
         raise ConfigError(
-            f"--resume finishes a sweep as it was, so it can't take {others[0]}. Only the launcher can change."
+            f"--resume finishes a sweep as it was, so it can't take {others[0]}. "
+            "Only the launcher and --job-timeout can change."
         )
     sweep = read_sweep(directory)
+    sweep = dataclasses.replace(sweep, job_timeout=options.job_timeout or sweep.job_timeout)
     section, lines = sweep.hydra, sweep.hydra_overrides
     if any(word.startswith("hydra/launcher") for word in typed):  # the old launcher's settings go with it
         section = {key: value for key, value in section.items() if key != "launcher"}

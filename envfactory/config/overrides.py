@@ -72,7 +72,10 @@ def search_path(parsed: Sequence[Override]) -> list[Path]:
             raise ConfigError(f"{override.input_line} must be a list of folders, as in {SEARCH_PATH}=[conf].")
         folders += [str(entry).removeprefix("file://") for entry in entries]
     # Entries such as pkg://... are for Hydra's own groups.
-    return [Path(folder).expanduser() for folder in folders if "://" not in folder]
+    paths = [Path(folder).expanduser() for folder in folders if "://" not in folder]
+    if missing := [path for path in paths if not path.is_dir()]:
+        raise ConfigError(f"{missing[0]} is not a folder. Check the path in --config-dir or {SEARCH_PATH}.")
+    return paths
 
 
 def as_layer(override: Override) -> dict[str, Any]:

@@ -7,9 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
 from envfactory.advice.health import Health
 from envfactory.advice.stacks import stack_warnings
 from envfactory.config.settings import Config
@@ -19,12 +16,11 @@ from envfactory.envs.seeds import derived_seed
 from envfactory.factory import build
 from envfactory.files import write_atomically
 from envfactory.learners import read_learner
-from envfactory.learners.evaluation import Evaluator
+from envfactory.learners.evaluation import Evaluator, Score
+from envfactory.pipeline import Pipeline
 from envfactory.runs import directory as files
 from envfactory.runs.curve import Curve
 from envfactory.versions import installed_versions
-
-POLICY_METADATA = {"format": "envfactory.policy", "version": "1"}
 
 
 def resolved(config: Config) -> Config:
@@ -38,44 +34,58 @@ class Run:
 
     def __init__(self, config: Config) -> None:
         self.config, self._health = resolved(config), Health()
-        self._learner = read_learner(self.config.learner)[0]
+        self.learner = read_learner(self.config.learner)[0]
         self._env = build(self.config, watcher=self._health.watch)
-        if self._learner._resets_each_env and not getattr(self._env, "resets_partly", True):
+        if self.learner._resets_each_env and not getattr(self._env, "resets_partly", True):
             # The config means the same on sync, and config.yaml will say that it ran there.
             self.close()
             self.config = self.config.replace(backend="sync")
             self._env = build(self.config, watcher=self._health.watch)
         try:
-            self._learner.setup(self._env, derived_seed(config.seed, "learner"))
+            self.learner.setup(self._env, derived_seed(config.seed, "learner"))
             self.warnings = stack_warnings(plan_of(self._env), config.silence)
+            # Read now, since the run may be about to replace that very file.
+            self._restored = Path(self.config.restore).read_bytes() if self.config.restore else None
         except BaseException:
             self.close()
             raise
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._env.pipeline
 
     def close(self) -> None:
         self._env.close()
 
     def execute(self, directory: Path, on_progress: Callable[[int], None] = lambda steps: None) -> dict[str, Any]:
         """Train, score, and fill the directory. Returns what `result.json` holds."""
-        about = {"env": self.config.env, "seed": self.config.seed, "versions": installed_versions()}
+        config = self.config
+        about = {"env": config.env, "seed": config.seed, "versions": installed_versions()}
+        about["working_directory"] = os.getcwd()
         files.write_result(directory, {"status": files.UNFINISHED} | about)
-        write_atomically(directory / files.CONFIG, as_yaml(self.config.as_mapping()).encode())
+        if self._restored is not None:
+            config = config.replace(restore=str(files.keep_restored(directory, self._restored)))
+        write_atomically(directory / files.CONFIG, as_yaml(config.as_mapping()).encode())
         try:
             result = {"status": files.OK} | self.train(on_progress) | about
-        except Exception as error:
+            files.write_weights(directory, self.learner.weights())
+        except (Exception, SystemExit) as error:
             files.write_result(directory, files.failure(error) | about)
             raise
         finally:  # whatever went wrong, the statistics are whole
-            self._env.pipeline.save(directory / files.PIPELINE)
-        if weights := {name: np.ascontiguousarray(array) for name, array in self._learner.weights().items()}:
-            write_atomically(directory / files.POLICY, safetensors.numpy.save(weights, POLICY_METADATA))
+            self.pipeline.save(directory / files.PIPELINE)
         files.write_result(directory, result)
         return result
 
+    def score(self) -> Score:
+        """Of the learner as it is now."""
+        with contextlib.closing(Evaluator(self._env)) as evaluator:
+            return evaluator.score(self.learner.act)
+
     def train(self, on_progress: Callable[[int], None] = lambda steps: None) -> dict[str, Any]:
         with contextlib.closing(Evaluator(self._env)) as evaluator:
-            curve = Curve(self.config, lambda: evaluator.score(self._learner.act), on_progress)
-            self._learner.learn(self._env, self.config.steps, curve.advance)
+            curve = Curve(self.config, lambda: evaluator.score(self.learner.act), on_progress)
+            self.learner.learn(self._env, self.config.steps, curve.advance)
             measured = curve.finish()
         advice = [*self.warnings, *self._health.findings(self.config.silence)]
         return measured | {"warnings": [dataclasses.asdict(one) for one in advice]}

@@ -1,18 +1,15 @@
 """The sweep directory: `sweep.json`, and a run directory for each job. docs/formats.md describes it."""
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from envfactory.errors import ConfigError
 from envfactory.files import new_directory, read_document, write_document
+from envfactory.runs.directory import holding
 
-FORMAT, VERSION = "envfactory.sweep", 1
+FORMAT, VERSION = "envfactory.sweep", 2
 MANIFEST, TABLE, PAGE = "sweep.json", "results.csv", "report.html"
 
 
@@ -33,6 +30,10 @@ class Sweep:
     jobs: list[Job]
     hydra: dict[str, Any]  # the files' section
     hydra_overrides: list[str]
+    # Version 1 has none of these. They let a sweep be resumed from anywhere.
+    working_directory: str | None = None
+    python_path: list[str] = field(default_factory=list)  # the folders in PYTHONPATH
+    job_timeout: float | None = None
 
 
 def label(swept: dict[str, str]) -> str:
@@ -44,7 +45,7 @@ def claim(sweep: Sweep, wanted: Path, timed: bool) -> Path:
     """A directory of its own for the sweep. One that already holds this very sweep will do, and resumes it."""
     directory = new_directory(wanted) if timed else wanted
     directory.mkdir(parents=True, exist_ok=True)
-    with holding(directory):
+    with holding(directory, "hydra.sweep.dir"):
         if (directory / MANIFEST).exists():
             if [job.config for job in read_sweep(directory).jobs] != [job.config for job in sweep.jobs]:
                 raise ConfigError(f"{directory} holds another sweep. Choose another hydra.sweep.dir, or --resume it.")
@@ -57,19 +58,6 @@ def claim(sweep: Sweep, wanted: Path, timed: bool) -> Path:
 
 def _is_ours(name: str) -> bool:
     return name.isdecimal() or name in (TABLE, PAGE)
-
-
-@contextmanager
-def holding(directory: Path) -> Iterator[None]:
-    """The system frees the lock if its holder is killed."""
-    try:
-        held = filelock.FileLock(directory / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise ConfigError(
-            f"a sweep is running in {directory}. Wait for it, or choose another hydra.sweep.dir."
-        ) from None
-    with held:
-        yield
 
 
 def read_sweep(directory: Path) -> Sweep:

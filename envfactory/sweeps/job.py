@@ -5,7 +5,6 @@ import dataclasses
 import os
 import subprocess
 import sys
-import threading
 import traceback
 from pathlib import Path
 from typing import Any
@@ -14,41 +13,59 @@ import filelock
 
 from envfactory.errors import exit_status
 from envfactory.files import write_atomically
-from envfactory.runs.directory import CONFIG, OK, UNFINISHED, failure, read_result, write_result
+from envfactory.runs.directory import CONFIG, LOCK, OK, UNFINISHED, failure, read_result, write_result
 
 LOG = "job.log"
 
 
-def supervise(directory: Path, config: bytes, environment: dict[str, str]) -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True)
+class Conditions:
+    """What all the jobs of a sweep run under."""
+
+    environment: dict[str, str]
+    working_directory: str
+    timeout: float | None
+
+
+def supervise(directory: Path, config: bytes, conditions: Conditions) -> dict[str, Any]:
     directory.mkdir(parents=True, exist_ok=True)
     # A killed sweep's launcher may have left a worker that is still on this job.
-    with filelock.FileLock(directory / ".lock"):
+    with filelock.FileLock(directory / LOCK):
         if (result := read_result(directory)).get("status") == OK:
             return result
         write_result(directory, {"status": UNFINISHED})
         write_atomically(directory / CONFIG, config)
-        command = [sys.executable, "-P", "-m", __name__, str(directory)]
-        with (
-            (directory / LOG).open("wb") as log,
-            # Leaving this block, even by Ctrl-C, closes the job's input, which ends it.
-            subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=os.environ | environment,
-                start_new_session=True,
-            ) as process,
-        ):
-            code = process.wait()
-        if read_result(directory)["status"] == UNFINISHED:
-            write_result(directory, failure(f"the job's process ended with {exit_status(code)}. See its {LOG}."))
+        ending = _run_process(directory, conditions)
+        if (result := read_result(directory))["status"] == UNFINISHED:
+            write_result(directory, result | failure(f"the job's process {ending}. See its {LOG}."))
         return read_result(directory)
 
 
-def _exit_with_supervisor() -> None:
-    os.read(0, 1)
-    os._exit(1)
+def _run_process(directory: Path, conditions: Conditions) -> str:
+    """Returns how it ended, in words."""
+    with (
+        (directory / LOG).open("wb") as log,
+        # Leaving this block, even by Ctrl-C, closes the job's input, which ends it.
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(directory)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=os.environ | conditions.environment,
+            # Another machine may lack it.
+            cwd=conditions.working_directory if os.path.isdir(conditions.working_directory) else None,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            return f"ended with {exit_status(process.wait(conditions.timeout))}"
+        except subprocess.TimeoutExpired:
+            return f"was stopped at the limit of --job-timeout {conditions.timeout:g}"
+
+
+def _end_with_supervisor() -> None:
+    """Kill this job and its workers when its input closes. A thread could not, while C code holds the interpreter."""
+    subprocess.Popen(["sh", "-c", f"read line; kill -s KILL -- -{os.getpid()}"])
 
 
 def _work(directory: Path) -> None:
@@ -56,7 +73,7 @@ def _work(directory: Path) -> None:
     from envfactory.runs.run import Run
 
     config = read_config(directory / CONFIG)
-    # Jobs would record over one another's videos.
+    # Jobs would mix their videos in one folder.
     wrappers = tuple(
         dataclasses.replace(spec, params=spec.params | {"folder": str(directory / "videos")})
         if spec.type == "record_video"
@@ -68,7 +85,7 @@ def _work(directory: Path) -> None:
 
 
 def main(directory: Path) -> None:
-    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    _end_with_supervisor()
     try:
         _work(directory)
     except Exception as error:

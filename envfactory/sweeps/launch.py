@@ -15,9 +15,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from envfactory.config.hydra_internals import Callbacks
 from envfactory.config.yaml_file import escaped
-from envfactory.runs.directory import OK, UNFINISHED, read_result, write_result
-from envfactory.sweeps.directory import Job, Sweep, holding, job_directory
-from envfactory.sweeps.job import supervise
+from envfactory.runs.directory import OK, UNFINISHED, holding, read_result, write_result
+from envfactory.sweeps.directory import Job, Sweep, job_directory
+from envfactory.sweeps.job import Conditions, supervise
 
 _POLL_SECONDS = 0.25
 
@@ -42,22 +42,17 @@ def unfinished(sweep: Sweep, directory: Path) -> list[Job]:
 def launch(
     sweep: Sweep, directory: Path, settings: DictConfig, on_result: Callable[[Job, dict[str, Any]], None]
 ) -> None:
-    with holding(directory):
+    with holding(directory, "hydra.sweep.dir"):
         if not (jobs := unfinished(sweep, directory)):
             return
         for job in jobs:
             write_result(job_directory(directory, job), {"status": UNFINISHED})
         settings.hydra.sweep.dir, settings.hydra.mode = escaped(str(directory)), RunMode.MULTIRUN
-        # The same number of threads under every launcher, since it changes the order of sums.
-        environment = {
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
-        }
         _allow_joining_ray(settings)
         callbacks = Callbacks(settings)
         launcher = Plugins.instance().instantiate_launcher(
             HydraContext(_Loader(), callbacks),  # type: ignore[arg-type]
-            functools.partial(_task, directory, environment),
+            functools.partial(_task, directory, _conditions(sweep)),
             settings,
         )
         over = threading.Event()
@@ -76,6 +71,21 @@ def launch(
             watcher.join()
 
 
+def _conditions(sweep: Sweep) -> Conditions:
+    """A resumed job finds modules and files where the first ones did, from whatever folder it is resumed."""
+    here, path = os.getcwd(), sys.path
+    started_in = sweep.working_directory or here
+    if started_in != here:  # a module of the same name here must not stand in
+        path = [folder for folder in path if os.path.abspath(folder) != here]
+    folders = dict.fromkeys([*map(os.path.abspath, path), *sweep.python_path, started_in, here])
+    environment = {
+        "PYTHONPATH": os.pathsep.join(folders),
+        # The same number of threads under every launcher, since it changes the order of sums.
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
+    return Conditions(environment, started_in, sweep.job_timeout)
+
+
 def _allow_joining_ray(settings: DictConfig) -> None:
     """Hydra's launcher sizes Ray's object store unless told not to, and Ray refuses that for a running cluster."""
     init = OmegaConf.select(settings, "hydra.launcher.ray.init")
@@ -84,8 +94,8 @@ def _allow_joining_ray(settings: DictConfig) -> None:
             init.setdefault("object_store_memory", None)
 
 
-def _task(directory: Path, environment: dict[str, str], job: DictConfig) -> dict[str, Any]:
-    return supervise(directory / job.number, job.config, environment)
+def _task(directory: Path, conditions: Conditions, job: DictConfig) -> dict[str, Any]:
+    return supervise(directory / job.number, job.config, conditions)
 
 
 def _watch(directory: Path, jobs: list[Job], over: threading.Event, on_result: Callable[[Job, dict], None]) -> None:

@@ -1,6 +1,7 @@
 """Composing and checking every variant before any job runs."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 
 from envfactory.advice import Advice
@@ -64,7 +65,8 @@ def check_sweep(request: Request) -> Checked:
         raise ConfigError("no job was run. " + ("\n- ".join(["", *listed]) if len(listed) > 1 else listed[0]))
     notes += _check_baselines(grid) + _unused_hydra_sections(grid)
     arguments = [*([] if request.source is None else [str(request.source)]), *request.overrides]
-    sweep = Sweep(arguments, list(jobs.values()), grid.hydra, grid.hydra_overrides)
+    python_path = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    sweep = Sweep(arguments, list(jobs.values()), grid.hydra, grid.hydra_overrides, os.getcwd(), python_path)
     return Checked(sweep, next(iter(variants.values())), list(dict.fromkeys(notes)), warnings)
 
 
