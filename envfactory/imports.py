@@ -22,8 +22,11 @@ _EXTRAS = {
     "mpe2": "multiagent",
     "mujoco": "mujoco",
     "multi_agent_ale_py": "multiagent-atari",
+    "onnxscript": "onnx",
     "pettingzoo": "multiagent",
     "pymunk": "multiagent",
+    "ray.rllib": "rllib",
+    "sb3_contrib": "sb3",
     "shimmy": "dmc",
     "stable_baselines3": "sb3",
 }

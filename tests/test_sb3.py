@@ -1,5 +1,6 @@
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import PPO, SAC
@@ -10,7 +11,7 @@ from tapes import VECTOR, Episode, stream_of
 from tools import assert_same, python
 
 import envfactory
-from envfactory import ConfigError, DataError
+from envfactory import ConfigError
 
 PENDULUM = "env=Pendulum-v1", "filters=mean_std", "rewards=normalize"
 FORMS = [["num_envs=null"], *([f"autoreset={mode}", "num_envs=2"] for mode in ("next_step", "same_step", "disabled"))]
@@ -99,8 +100,47 @@ def test_refusals(arguments, message):
         envfactory.to_sb3(envfactory.make(*arguments))
 
 
-def test_an_agent_that_leaves_early_is_an_error_and_not_fake_data():
-    env = envfactory.to_sb3(envfactory.make("env=tapes:ParallelTapes"))
+def test_a_wrapper_round_our_env_is_refused_with_the_way_to_keep_it():
+    with pytest.raises(ConfigError, match=r"inside ClipReward.*wrappers\.mine\._target_"):
+        envfactory.to_sb3(gym.wrappers.ClipReward(envfactory.make(*PENDULUM), -1, 1))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_absent_agent_is_a_row_of_zeros_that_is_not_counted_and_pays_nothing(form):
+    env = envfactory.to_sb3(envfactory.make("env=tapes:ParallelTapes", "filters.mean_std.center=true", *form))
+    envs = env.num_envs // 3
+    env.seed(0)
     env.reset()
-    with pytest.raises(DataError, match="absent while others play"):
-        [env.step(np.zeros((3, 2))) for _ in range(5)]
+    steps = [env.step(np.zeros((env.num_envs, 2))) for _ in range(5)]
+    for agent, length in enumerate([3, 1, 5]):  # those of env 0
+        seen, paid, done, infos = (np.array([step[part][agent * envs] for step in steps]) for part in range(4))
+        assert seen.any(axis=1).tolist() == [time < length or time == 5 for time in range(1, 6)]
+        assert (paid != 0).tolist() == [time <= length for time in range(1, 6)]
+        assert done.tolist() == [time in (length, 5) for time in range(1, 6)]
+        assert [info["episode"]["l"] for info in infos if "episode" in info] == [length]
+        assert [info["terminal_observation"].any() for info in infos[done]] == [True, False][: done.sum()]
+    if envs == 1:
+        assert env.pipeline.statistics()["filters.mean_std"]["count"] == 3 + (3 + 1 + 5) + 3
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_latecomers_row_is_done_just_before_it_appears(form):
+    env = envfactory.to_sb3(envfactory.make("env=sb3_envs:Shifts", *form))
+    late = env.num_envs // 2
+    assert env.reset()[late] == 0
+    steps = [env.step(np.zeros(env.num_envs, int)) for _ in range(4)]
+    assert [(seen[late, 0], paid[late], done[late]) for seen, paid, done, _ in steps] == [
+        (0, 0, False),
+        (3, 0, True),
+        (4, 1, False),
+        (0, 1, True),
+    ]
+    assert [steps[time][3][late]["terminal_observation"][0] for time in (1, 3)] == [0, 5]
+
+
+@pytest.mark.trial
+def test_ppo_trains_on_knights_who_die():
+    ours = envfactory.make("env=butterfly/knights_archers_zombies-v11", "connectors=flat", "env_kwargs.line_death=true")
+    model = PPO("MlpPolicy", envfactory.to_sb3(ours), n_steps=256, n_epochs=1, seed=0).learn(1024)
+    absent = ~model.rollout_buffer.observations.any(axis=-1)
+    assert absent.any() and len(model.ep_info_buffer) >= 4

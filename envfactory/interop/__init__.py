@@ -13,6 +13,6 @@ def to_sb3(env: Any) -> Any:
     Its infos have `terminal_observation`, `TimeLimit.truncated` and our `episode`.
     """
     require("stable_baselines3")
-    from envfactory.interop.adapters.sb3 import Sb3Env
+    from envfactory.interop.adapters.sb3.vec_env import Sb3Env
 
     return Sb3Env(env)

@@ -1,0 +1,1 @@
+"""Our envs inside Stable-Baselines3."""

@@ -1,0 +1,62 @@
+"""A Stable-Baselines3 policy as an ONNX graph that gives what `predict(deterministic=True)` does."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from envfactory.errors import ConfigError
+from envfactory.files import write_atomically
+from envfactory.spaces.structure import ACTION_MASK, Space
+
+
+class _Deterministic(torch.nn.Module):
+    def __init__(self, policy: Any, space: Space, takes_masks: bool) -> None:
+        super().__init__()
+        self.policy, self.leaves, self.takes_masks = policy, _leaves(space), takes_masks
+
+    def forward(self, *leaves: torch.Tensor) -> torch.Tensor:
+        policy, given = self.policy, dict(zip(self.leaves, leaves, strict=True))
+        for key, expected in _leaves(policy.observation_space).items():
+            if expected.shape != self.leaves[key].shape:  # SB3 has put an image's channels first
+                given[key] = given[key].permute(0, 3, 1, 2)
+        masks = {"action_masks": given[ACTION_MASK] != 0} if self.takes_masks else {}
+        space = policy.action_space
+        actions = policy._predict(given.get(None, given), deterministic=True, **masks).reshape(-1, *space.shape)
+        if isinstance(space, spaces.Box):
+            low, high = torch.tensor(space.low), torch.tensor(space.high)
+            actions = low + (actions + 1) * (high - low) / 2 if policy.squash_output else actions.clamp(low, high)
+        return actions.to(torch.tensor(np.zeros((), space.dtype)).dtype)
+
+
+def _leaves(space: Space) -> dict[Any, Space]:
+    """SB3 takes one array, or one flat Dict of them."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+
+
+def export_policy(policy: Any, space: Space, takes_masks: bool, path: Path) -> None:
+    """`space` is the env's, before SB3 transposes its images."""
+    if hasattr(policy, "lstm_actor"):
+        raise ConfigError("a recurrent policy has a state of its own, and can't be exported. Use frame_stack and PPO.")
+    module = _Deterministic(copy.deepcopy(policy).cpu(), space, takes_masks).eval()
+    batch = {0: torch.export.Dim("batch")}
+    # Two rows, since an axis of one would be taken for a constant.
+    examples = tuple(torch.tensor(np.ones((2, *leaf.shape), leaf.dtype)) for leaf in module.leaves.values())
+    # A distribution's checks of its own arguments read values, which a graph can't.
+    validates = torch.distributions.Distribution._validate_args
+    torch.distributions.Distribution.set_default_validate_args(False)
+    try:
+        program: Any = torch.onnx.export(
+            module,
+            examples,
+            input_names=["observation" if key is None else f"observation.{key}" for key in module.leaves],
+            output_names=["action"],
+            dynamic_shapes=((batch, *({0: torch.export.Dim.AUTO} for _ in examples[1:])),),
+            verbose=False,
+        )
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)
+    write_atomically(path, program.model_proto.SerializeToString())
