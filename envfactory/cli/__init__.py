@@ -18,7 +18,7 @@ COMMANDS = {
     "evaluate": "score a finished run's policy again",
     "explain": "show what each stage does, for a config or a saved pipeline",
     "list": "show the experiments, the options and the stages",
-    "report": "write a sweep's report again",
+    "report": "rank the variants of a sweep, or of your own multirun",
     "import": "translate another tool's config",
 }
 _CFG_PARTS = ("job", "hydra", "all")
@@ -66,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     sub["sweep"].add_argument("--job-timeout", type=_seconds, metavar="SECONDS", help="stop a job that takes longer")
     sub["sweep"].add_argument("--resume", metavar="DIR", help="finish the sweep in this directory")
     sub["list"].add_argument("--schema", action="store_true", help="print the JSON Schema of experiment files")
-    sub["report"].add_argument("directory", metavar="DIR", help="a sweep's directory")
+    sub["report"].add_argument("directory", metavar="DIR", help="a sweep's directory, or a multirun's")
+    sub["report"].add_argument("--metric", metavar="M", help="return, length, or a key of the last info")
+    sub["report"].add_argument("--group", metavar="G", help="score only this group of agents, or this agent")
     tools = sub["import"].add_subparsers(dest="tool", metavar="TOOL", required=True)
     sub["zoo"] = tools.add_parser("zoo", help="an rl-baselines3-zoo hyperparameter file")
     sub["rllib"] = tools.add_parser("rllib", help="an RLlib config or tuned example, in YAML or JSON")

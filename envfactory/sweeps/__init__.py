@@ -1,1 +1,1 @@
-"""Many runs: the grid and its checks, launching and resuming, and the report."""
+"""Many runs: the grid and its checks, launching and resuming."""

@@ -9,6 +9,7 @@ import numpy as np
 from envfactory.config.settings import Config
 from envfactory.envs.simulators import agreement, lookup
 from envfactory.envs.simulators.assigned import AssignedEnv
+from envfactory.envs.simulators.meter import metered
 from envfactory.envs.simulators.numbers import Lease, lease_free
 from envfactory.envs.simulators.quirks import refuse_undivided_agents
 from envfactory.errors import ConfigError, located
@@ -32,6 +33,8 @@ class Maker:
         self._config, self.evaluation, self._start = config, evaluation, start
         self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"] if spec.runs(evaluation)]
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
+        foreign = [spec for spec, _ in self.wrappers if spec.target]
+        self._metered_beneath = foreign[0] if foreign and evaluation else None
         wished = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self._tasks = []
         for place, task in enumerate(config.tasks()):
@@ -130,6 +133,8 @@ class Maker:
         try:
             for spec, wrapper in self.wrappers:
                 kind = lookup.kind_of(env)
+                if spec is self._metered_beneath:
+                    env = metered(env, kind)
                 with located(spec.path):
                     env = wrapper.around(env, kind, site)
             refuse_undivided_agents(env, [spec for spec, _ in self.wrappers])
