@@ -7,6 +7,7 @@ from tools import python
 
 import envfactory
 from envfactory import ConfigError, Pipeline, load_config
+from envfactory.envs.adapters import config_of
 
 BASE = {"env": "CartPole-v1", "connectors": {"flatten": {}, "frame_stack": {"size": 2}}}
 
@@ -126,3 +127,14 @@ def test_make_works_inside_a_hosts_hydra_app():
     )
     Path("host.py").write_text(HOST)
     assert python("import runpy; runpy.run_path('host.py', run_name='__main__')").strip() == "(2, 4) 1.2 2"
+
+
+def test_a_function_as_a_wrappers_argument():
+    times = {"_target_": "numpy.multiply", "_partial_": True, "_args_": [-3]}
+    env = envfactory.make(
+        BASE | {"wrappers": {"scale": {"_target_": "gymnasium.wrappers.TransformReward", "func": times}}}
+    )
+    env.reset()
+    assert env.step(0)[1] == -3
+    with pytest.raises(ConfigError, match=r"wrappers\.scale: func can't be made.*numpy\.nothing"):
+        envfactory.make(config_of(env).as_mapping(), "wrappers.scale.func._target_=numpy.nothing")

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,6 +26,9 @@ BRIEFLY = ["steps=64", "evaluation={episodes:1,times:1,max_steps:20}"]
 def run_command(cli, line):
     """Runs are cut short, and sweeps are only checked."""
     words = shlex.split(line, comments=True)[1:]
+    if words[0] == "train.py":
+        subprocess.run([sys.executable, *words], check=True)
+        return
     if words[0] == "sweep":
         assert check_sweep(Request.of(*words[1:])).sweep.jobs
         return
@@ -35,18 +39,25 @@ def run_command(cli, line):
         Path(target).write_text(done.out)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def as_case(page):
+    marks = [pytest.mark.trial] if "\npython train.py" in page.read_text(encoding="utf-8") else []
+    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
+
+
+@pytest.mark.parametrize("page", list(map(as_case, PAGES)))
 def test_page(page, cli, monkeypatch):
     monkeypatch.setitem(REGISTRY, "reward", dict(REGISTRY["reward"]))  # CONTRIBUTING.md registers a stage
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text):
         if named := re.match(r"# (\S+\.(yaml|yml|py))\n", code):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(code)
-            assert named[1] in ("ppo.yml", "tuned.yaml") or named[2] == "py" or read_config(named[1]).env
+            is_ours = named[2] != "py" and not named[1].startswith(("ppo.yml", "tuned.yaml", "conf/"))
+            assert not is_ours or read_config(named[1]).env
         elif language == "python":
             Path("example.py").write_text(code)
             names = runpy.run_path("example.py", names, "__main__")
-        for line in re.findall(r"(?m)^envfactory .*", code) if language == "bash" else ():
+        for line in re.findall(r"(?m)^(?:envfactory|python train.py) .*", code) if language == "bash" else ():
             run_command(cli, line)
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
         assert (page.parent / target).exists()

@@ -101,13 +101,20 @@ def old_sweep():
     return shutil.copytree(ROOT / "tests/fixtures/version_1/sweep", Path("old"))
 
 
-def test_a_damaged_result_is_one_failed_job_and_is_run_again(cli, old_sweep):
+def test_a_damaged_result_reads_as_a_failure(cli, old_sweep):
     path = old_sweep / "0/result.json"
     whole = path.read_text()
     changes = [{"mean_return": None}, {"status": None}, {"curve": [{}]}, {"mean_return": "9"}, {"warnings": [1]}]
     for spoil in [*(damage(**change) for change in changes), lambda text: "[]", lambda text: text[:90]]:
         path.write_text(spoil(whole))
         assert "damaged" in cli("evaluate", path.parent).err
+
+
+@pytest.mark.trial
+def test_a_damaged_result_is_one_failed_job_and_is_run_again(cli, old_sweep):
+    path = old_sweep / "0/result.json"
+    whole = path.read_text()
+    path.write_text(damage(mean_return=None)(whole))
     [missing] = cli("report", old_sweep, "--json").json["without_result"]
     assert (missing["job"], "damaged" in missing["error"]) == (0, True)
     assert cli("sweep", "--resume", old_sweep, "--json").json["without_result"] == []
@@ -135,6 +142,12 @@ def test_a_sweep_resumes_from_another_folder(tmp_path):
     assert result("out/0")["status"] == "ok"
 
 
+@pytest.mark.trial
+def test_a_stored_sweep_resumes_where_its_folders_are_gone(cli):
+    moved = shutil.copytree(ROOT / "tests/fixtures/version_2/sweep", Path("moved"))
+    assert cli("sweep", "--resume", moved, "--json").json["without_result"] == []
+
+
 def stuck_process():
     wait_until(lambda: Path("stuck.pid").exists() and Path("stuck.pid").read_text())
     return psutil.Process(int(Path("stuck.pid").read_text()))
@@ -158,6 +171,7 @@ def test_a_job_stuck_in_c_ends_with_its_sweep(stop, overrides):
     wait_until(lambda: has_ended(stuck), seconds=20)
 
 
+@pytest.mark.trial
 def test_a_job_past_its_time_limit_fails_and_the_limit_is_kept_for_resuming(cli):
     for words in ([*with_fault("hang"), "--job-timeout", "0.1", "hydra.sweep.dir=out"], ["--resume", "out"]):
         assert cli("sweep", *words).status == 1

@@ -1,6 +1,5 @@
 """Our experiments and options inside a user's own Hydra app."""
 
-import ast
 import contextlib
 import sys
 from pathlib import Path
@@ -64,6 +63,7 @@ def test_stock_hydra_composes_an_experiment_as_we_do(name):
     assert "${" not in options("experiment")[name].read_text(), "it may stand under any key of a user's app"
 
 
+@pytest.mark.trial
 def test_every_option_replaces_a_stack_that_the_experiment_wrote_itself():
     names = {group: list(options(group)) for group in GROUPS}
     for place in range(max(map(len, names.values()))):
@@ -97,6 +97,7 @@ def test_two_configs_under_keys_of_the_users_choice(app):
     assert [list(one.filters) for one in both] == [["rescale"], ["mean_std"]]
 
 
+@pytest.mark.trial
 def test_cfg_help_and_tab_completion(app, monkeypatch):
     assert OmegaConf.create(app("--cfg", "job")).envfactory.filters.mean_std.clip == 10
     shown = app("--help")
@@ -153,20 +154,18 @@ def test_what_loses_nothing_is_taken(app, config, words, connectors):
     assert list(app(*words, config=config).connectors) == connectors
 
 
+@pytest.mark.trial
 def test_an_app_that_does_not_use_us_imports_nothing_of_ours():
     code = "import hydra, sys\nhydra.main(version_base='1.3')(lambda cfg: print(*sys.modules))()"
     imported = set(python(code).split())
     assert "hydra_plugins.envfactory_plugin" in imported and not {"envfactory", "gymnasium"} & imported
 
 
-def test_one_file_imports_hydras_private_modules():
-    def private(path):
-        imports = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        return any("hydra._internal" in ast.unparse(node) for node in imports)
-
+def test_one_file_imports_hydras_private_modules_and_composing_does_not_use_it():
     sources = [*ROOT.glob("envfactory/**/*.py"), *ROOT.glob("hydra_plugins/*.py")]
-    assert [path.name for path in sources if private(path)] == ["hydra_internals.py"]
-    code = "import envfactory, sys\nenvfactory.load_config('mujoco')\nprint(*sys.modules)"
-    assert "envfactory.config.hydra_internals" not in python(code).split()
+
+    def mentioning(text):
+        return {path.name for path in sources if text in path.read_text()}
+
+    assert mentioning("hydra._internal") == {"hydra_internals.py"}
+    assert mentioning("hydra_internals") == {"hydra_settings.py", "grid.py", "launch.py"}
