@@ -1,7 +1,7 @@
 """Hydra YAML in, preprocessed Gymnasium and PettingZoo environments out."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from envfactory.errors import ConfigError, DataError, WorkerError
 
@@ -10,20 +10,25 @@ if TYPE_CHECKING:
     from envfactory.config.load import load_config
     from envfactory.factory import make, make_eval
     from envfactory.interop import to_sb3
-    from envfactory.learners import Learner
+    from envfactory.learners import Learner, Turn
     from envfactory.pipeline import Pipeline, sync
-    from envfactory.stages import Stage
+    from envfactory.stages import Context, Rows, Stage
+    from envfactory.stages.params import param
 
 __all__ = [
     "ConfigError",
+    "Context",
     "DataError",
     "Learner",
     "Pipeline",
+    "Rows",
     "Stage",
+    "Turn",
     "WorkerError",
     "load_config",
     "make",
     "make_eval",
+    "param",
     "spaces",
     "sync",
     "to_sb3",
@@ -31,23 +36,29 @@ __all__ = [
 
 # Imported on first use, so that `--help` is quick and a deployed pipeline never loads Hydra.
 _HOMES = {
+    "Context": "stages",
     "Learner": "learners",
     "Pipeline": "pipeline",
+    "Rows": "stages",
     "Stage": "stages",
+    "Turn": "learners",
     "load_config": "config.load",
     "make": "factory",
     "make_eval": "factory",
+    "param": "stages.params",
     "sync": "pipeline",
     "to_sb3": "interop",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name == "spaces":
-        return import_module("envfactory.spaces")
-    if name in _HOMES:
-        return getattr(import_module(f"envfactory.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'envfactory' has no attribute {name!r}")
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name == "spaces":
+            return import_module("envfactory.spaces")
+        if name in _HOMES:
+            return getattr(import_module(f"envfactory.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'envfactory' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

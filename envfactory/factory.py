@@ -1,12 +1,12 @@
 """Config in, env out."""
 
+from collections.abc import Callable
 from typing import Any
 
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
-from envfactory.envs.adapters import config_of, plan_of
-from envfactory.envs.adapters.attachment import Attachment
+from envfactory.envs.adapters import config_of, layout_of, plan_of
 from envfactory.envs.adapters.parallel_vector import MultiAgentVectorEnv
 from envfactory.envs.adapters.single import SingleEnv
 from envfactory.envs.adapters.vector import SingleAgentVectorEnv
@@ -15,27 +15,48 @@ from envfactory.envs.seeds import derived_seed
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
+from envfactory.pipeline import Pipeline
 from envfactory.pipeline.outline import difference, outline
 from envfactory.pipeline.pipeline import start_statistics
 from envfactory.pipeline.plan import Blueprint, Plan
-from envfactory.pipeline.runner import Watcher
+from envfactory.pipeline.row_layout import RowLayout
 
 
-def make(*arguments: Source) -> Any:
-    """Make an env from an experiment name, a YAML path or a mapping, and any overrides.
+class Env(Any):
+    """What type checkers know of our envs: any kind of env, with a `pipeline`."""
 
-        env = envfactory.make("mujoco", "env=Hopper-v5", "num_envs=8")
+    pipeline: Pipeline
 
-    Returns a `gymnasium.Env`, a `gymnasium.vector.VectorEnv`, a `pettingzoo.ParallelEnv` or a `pettingzoo.AECEnv`,
-    with its preprocessing in `.pipeline`.
+
+def make(*arguments: Source) -> Env:
+    """Make an env, with its preprocessing in `.pipeline`.
+
+    Args:
+        arguments: An experiment's name, a YAML path or a mapping, and any overrides.
+
+    Returns:
+        A `gymnasium.Env`, a `gymnasium.vector.VectorEnv`, a `pettingzoo.ParallelEnv` or a `pettingzoo.AECEnv`.
+
+    Examples:
+        >>> envs = envfactory.make("mujoco", "env=Pendulum-v1", "num_envs=8")
+        >>> envs.reset()[0].shape
+        (8, 3)
     """
     return build(read_config(*arguments))
 
 
-def make_eval(env: Any, *overrides: str) -> Any:
-    """An env with the same stacks, whose statistics follow those of `env` without adding to them.
+def make_eval(env: object, *overrides: str) -> Env:
+    """Make an env with the same stacks, whose statistics follow those of `env` without adding to them.
 
-    It gives raw rewards and whole games, and has a seed of its own.
+    It gives raw rewards and whole games, has a seed of its own, and leaves out what runs only in training.
+
+    Args:
+        env: A training env that `make` returned, with any wrappers round it.
+        overrides: Changes that leave the stacks and spaces as they are, such as `num_envs`.
+
+    Examples:
+        >>> envfactory.make_eval(env, "num_envs=4").num_envs
+        4
     """
     config = config_of(env)
     config = config.replace(seed=derived_seed(config.seed, "evaluation"), restore=None, frozen=False)
@@ -47,19 +68,19 @@ def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
     return make({**config, "env_kwargs": config["env_kwargs"] | env_kwargs})
 
 
-def build(config: Config, training: Plan | None = None, watcher: Watcher | None = None) -> Any:
-    """`training` makes it an evaluation env that follows that plan."""
+def build(config: Config, training: Plan | None = None, watcher: Callable[[RowLayout], None] | None = None) -> Env:
+    """`training` makes it an evaluation env that follows that plan. `watcher` may put taps on its rows."""
     maker = Maker(config, evaluation=training is not None)
     first, blueprint = maker.first()
     try:
-        attachment = Attachment(config, _plan(config, blueprint, training), watcher)
-        if config.num_envs is None:
-            return _adapt_one(first, attachment)
-        adapter = MultiAgentVectorEnv if blueprint.agents else SingleAgentVectorEnv
-        return adapter(make_vector_env(config, maker, first), attachment)
+        plan = _plan(config, blueprint, training)
+        env = _adapt(first if config.num_envs is None else make_vector_env(config, maker, first), config, plan)
     except BaseException:
         first.close()
         raise
+    if watcher:
+        watcher(layout_of(env))
+    return env
 
 
 def checked_plan(config: Config) -> Plan:
@@ -73,7 +94,7 @@ def checked_plan(config: Config) -> Plan:
 
 
 def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
-    plan = Plan(blueprint)
+    plan = Plan(blueprint, evaluation=training is not None, seed=config.seed)
     plan.check_memory(config.num_envs or 1)
     if training is None:
         start_statistics(plan, config.restore, config.frozen)
@@ -86,12 +107,14 @@ def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
     return plan
 
 
-def _adapt_one(env: Any, attachment: Attachment) -> Any:
+def _adapt(env: Any, config: Config, plan: Plan) -> Any:
+    if config.num_envs is not None:
+        return (MultiAgentVectorEnv if plan.blueprint.agents else SingleAgentVectorEnv)(env, config, plan)
     kind = kind_of(env)
     if kind == "single":
-        return SingleEnv(env, attachment)
+        return SingleEnv(env, config, plan)
     # These import PettingZoo, which is optional.
     from envfactory.envs.adapters.parallel import ParallelAgentsEnv
     from envfactory.envs.adapters.turn_based import TurnBasedEnv
 
-    return (ParallelAgentsEnv if kind == "parallel" else TurnBasedEnv)(env, attachment)
+    return (ParallelAgentsEnv if kind == "parallel" else TurnBasedEnv)(env, config, plan)

@@ -1,100 +1,111 @@
-"""Numba kernels that cost nothing to declare: Numba is imported when the first one is called.
+"""Numba kernels: fast paths for NumPy arrays, each beside the definition that it must equal.
 
-Kernels hold the GIL, so each call is atomic with respect to other threads. Numba's cache notices edits only in a
-kernel's own file, so kernels that call one another belong in one file. They check no bounds: callers pass
-arrays whose shapes `Nest` has checked. They allocate nothing, which lets Numba leave out reference counting.
+Numba's cache notices edits only in a kernel's own file, so a kernel and its helpers belong in one file. Kernels
+check no bounds and allocate nothing, which lets Numba leave out reference counting.
 """
 
 import functools
-import importlib
+import hashlib
 import sys
 import threading
+import types
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _compiling = threading.Lock()
-
-
-class _Pending:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.dispatcher()(*arguments)
-
-    def dispatcher(self) -> Any:
-        # Swap every kernel of the module for its dispatcher: later calls skip this class, and
-        # Numba finds real dispatchers when one kernel calls another.
-        names = self.function.__globals__
-        with _compiling:
-            for name, value in list(names.items()):
-                if isinstance(value, _Pending):
-                    names[name] = _dispatcher(value.function)
-        return names[self.function.__name__]
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a module-level function as a compiled kernel."""
-    return _Pending(function)
-
-
-class Pinned:
-    """A kernel whose `call` always gets arguments of the same dtypes, ranks and layouts, as a stage's does.
-
-    After the first call it goes straight to the compiled code. Looking at the types costs more than a small batch.
-    """
-
-    def __init__(self, kernel: Any) -> None:
-        function = kernel.function if isinstance(kernel, _Pending) else getattr(kernel, "py_func", kernel)
-        self._module, self._name = function.__module__, function.__name__
-        self.call: Callable[..., Any] = self._pin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pinned, (self._module, self._name)
-
-    def _pin(self, *arguments: Any) -> Any:
-        kernel = getattr(sys.modules[self._module], self._name)
-        dispatcher = kernel.dispatcher() if isinstance(kernel, _Pending) else kernel
-        result = dispatcher(*arguments)
-        self.call = _compiled(dispatcher, arguments)
-        return result
-
-
-def _pinned(module: str, name: str) -> Pinned:
-    return Pinned(getattr(importlib.import_module(module), name))
-
-
-def _compiled(dispatcher: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-    if not hasattr(dispatcher, "compile"):  # NUMBA_DISABLE_JIT, for debugging
-        return dispatcher
-    return dispatcher.compile(tuple(map(dispatcher.typeof_pyval, arguments)))
-
-
-def _dispatcher(function: Callable[..., Any]) -> Any:
-    import numba
-
-    _announce_first_compile()
-    try:
-        return numba.njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return numba.njit(function, **_OPTIONS)
+_unregistered: list[Callable[..., Any]] = []
 
 
 @functools.cache
-def _announce_first_compile() -> None:
-    from numba.core import event
+def available() -> bool:
+    """Imports Numba, which is slow, so ask only when a kernel is about to run."""
+    try:
+        import numba
+    except ImportError:
+        return False
+    return not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
 
-    class Announcer(event.Listener):
-        announced = False
 
-        def on_start(self, started: Any) -> None:
-            ours = started.data["dispatcher"].py_func.__module__.startswith("envfactory.")
-            if ours and not self.announced and sys.stderr.isatty():
-                self.announced = True
-                print("envfactory: compiling kernels. This happens once; they are cached.", file=sys.stderr)
+def helper(function: Function) -> Function:
+    """Mark a function that kernels may call."""
+    _unregistered.append(function)
+    return function
 
-        def on_end(self, ended: Any) -> None:
-            return
 
-    event.register("numba:compile", Announcer())
+class Kernel:
+    """A function compiled for the arguments of its first `call`.
+
+    Later calls must have the same dtypes and ranks, in C order, as a stage's do. Looking at the types each time
+    would cost more than a small batch.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.call: Callable[..., Any] = self._first_call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._function,)
+
+    def _first_call(self, *arguments: object) -> Any:
+        self.call = _compiled(self._function, arguments)
+        return self.call(*arguments)
+
+
+def _compiled(function: Callable[..., Any], arguments: tuple[object, ...]) -> Callable[..., Any]:
+    import numba
+
+    signature = tuple(
+        numba.types.Array(numba.from_dtype(one.dtype), one.ndim, "C")
+        if isinstance(one, np.ndarray)
+        else numba.typeof(one)
+        for one in arguments
+    )
+    with _compiling:
+        while _unregistered:
+            numba.extending.register_jitable(**_OPTIONS)(_unregistered.pop())
+        return _dispatcher(function, signature).compile(signature)
+
+
+@functools.cache
+def _dispatcher(function: Callable[..., Any], signature: tuple[object, ...]) -> Any:
+    import numba
+
+    # Numba numbers a function's signatures in one index, and two processes can give two of them the same number.
+    # Under a name of its own, each signature has an index to itself.
+    own = types.FunctionType(function.__code__, function.__globals__)
+    own.__qualname__ = f"{function.__name__}_{hashlib.sha256(str(signature).encode()).hexdigest()[:12]}"
+    try:
+        return _through_cache(numba.njit(own, cache=True, **_OPTIONS), signature)
+    except Exception:  # the cache can't be read or written; any other fault comes again below
+        return numba.njit(own, **_OPTIONS)
+
+
+def _through_cache(dispatcher: Any, signature: tuple[object, ...]) -> Any:
+    """Damaged machine code would crash or give wrong numbers, so files are loaded only if their checksum holds."""
+    folder, name = Path(dispatcher.stats.cache_path), dispatcher.py_func.__qualname__
+    pattern = f"*.{name}-*.py{sys.version_info.major}{sys.version_info.minor}*.nb?"
+    seal = folder / f"{name}.{sys.implementation.cache_tag}.sha256"
+
+    def checksum() -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob(pattern)))).digest()
+
+    if not seal.exists() or seal.read_bytes() != checksum():
+        _announce_compiling()
+        for path in folder.glob(pattern):
+            path.unlink(missing_ok=True)
+    dispatcher.compile(signature)
+    if dispatcher.stats.cache_misses:
+        seal.write_bytes(checksum())
+    return dispatcher
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    if sys.stderr.isatty():
+        print("envfactory: compiling kernels. This happens once; they are cached.", file=sys.stderr)

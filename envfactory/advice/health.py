@@ -10,10 +10,10 @@ from envfactory.advice import Advice, unsilenced
 from envfactory.advice.layout import Layout
 from envfactory.config.settings import WarningName
 from envfactory.pipeline.plan import REWARD_SPACE, BoundStage, Group
-from envfactory.pipeline.runner import Taps
+from envfactory.pipeline.row_layout import RowLayout
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Path, Space, bounds, describe, dotted, is_array, row_bytes
-from envfactory.stages import Rows, Stage
+from envfactory.stages import Rows
 from envfactory.stages.elementwise import Clip
 from envfactory.stages.normalize import MeanStd, Statistical
 from envfactory.stages.params import format_value
@@ -24,26 +24,23 @@ _HELD_ROWS, _HELD_BYTES = 1024, 2**20
 _MOST_LISTED = 8
 
 
-class _Tap(Stage):
+class _Tap:
     """Keeps each element's range, and how often it was beyond `cut`. Batches are gathered, so a step pays one copy."""
 
-    space: Space
-
-    def __post_init__(self) -> None:
-        self._nest, self._held = nest_of(self.space), list[Any]()
-        self._room = self._capacity = min(_HELD_ROWS, _HELD_BYTES // max(row_bytes(self.space), 1))
+    def __init__(self, space: Space) -> None:
+        self._nest, self._held = nest_of(space), list[Any]()
+        self._room = self._capacity = min(_HELD_ROWS, _HELD_BYTES // max(row_bytes(space), 1))
         self.count = 0
         self.cut: tuple[float, float] | None = None
         self.low: dict[Path, Any] = {}
         self.high: dict[Path, Any] = {}
         self.beyond: dict[Path, Any] = {}
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
+    def look(self, values: Any, rows: Rows) -> None:
         self._held.append(self._nest.copy(values))
         self._room -= len(rows.index)
         if self._room <= 0:
             self.settle()
-        return values
 
     def settle(self) -> None:
         if not self._held:
@@ -82,7 +79,7 @@ class _Watch:
 
     @staticmethod
     def _tap(taps: dict[int, _Tap], steps: Sequence[BoundStage], place: int, raw: Space) -> _Tap:
-        return taps.setdefault(place, _Tap(space=steps[place - 1].after if place else raw))
+        return taps.setdefault(place, _Tap(steps[place - 1].after if place else raw))
 
     def _tap_clips(
         self, taps: dict[int, _Tap], steps: Sequence[BoundStage], raw: Space
@@ -176,9 +173,12 @@ class Health:
     def __init__(self) -> None:
         self._watches: dict[str, _Watch] = {}
 
-    def watch(self, group: Group) -> tuple[Taps, Taps]:
-        watch = self._watches[group.name] = _Watch(group)
-        return watch.observations, watch.rewards
+    def watch(self, layout: RowLayout) -> None:
+        for rows in layout.groups if layout.library.host else ():
+            watch = self._watches[rows.group.name] = _Watch(rows.group)
+            for stack, taps in (("observations", watch.observations), ("rewards", watch.rewards)):
+                for place, tap in taps.items():
+                    layout.tap(rows, stack, place, tap.look)
 
     def findings(self, silence: Sequence[WarningName]) -> list[Advice]:
         several = len(self._watches) > 1

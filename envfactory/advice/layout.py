@@ -11,7 +11,6 @@ from envfactory.spaces.flat import Columns, content_kind
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Path, Space, dotted, is_array
 from envfactory.stages.history import FrameStack
-from envfactory.stages.selection import PerEntry
 from envfactory.stages.structure import Select, Take, Zero
 
 Labels = dict[Path, np.ndarray]  # for each array leaf, the place in `Layout.origins` of each of its elements
@@ -45,20 +44,18 @@ class Layout:
         return np.broadcast_to(np.int32(len(self.origins) - 1), shape)
 
     def _follow(self, before: Labels, step: BoundStage) -> Labels:
-        stage = step.stage
-        parts = {(key,): part for key, part in stage.by_key.items()} if isinstance(stage, PerEntry) else {(): stage}
-        moved = dict(before)
-        for top, part in parts.items():
-            inside = {path[len(top) :]: labels for path, labels in before.items() if path[: len(top)] == top}
-            if part.layout:
-                moved[top] = self._flattened(inside, part.layout)
-            elif isinstance(part, Take):
-                moved[top] = inside[()][part.columns]
-            elif isinstance(part, Zero):
-                moved[top] = inside[()].copy()
-                moved[top][part.columns] = self._new("hidden", "padding", ())
-            elif isinstance(part, Select) and isinstance(part.keep, str):
-                moved |= {top + path[1:]: labels for path, labels in inside.items() if str(path[0]) == part.keep}
+        stage, moved = step.stage, dict(before)
+        top = () if step.entry is None else (step.entry,)
+        inside = {path[len(top) :]: labels for path, labels in before.items() if path[: len(top)] == top}
+        if stage.layout:
+            moved[top] = self._flattened(inside, stage.layout)
+        elif isinstance(stage, Take):
+            moved[top] = inside[()][stage.columns]
+        elif isinstance(stage, Zero):
+            moved[top] = inside[()].copy()
+            moved[top][stage.columns] = self._new("hidden", "padding", ())
+        elif isinstance(stage, Select) and isinstance(stage.keep, str):
+            moved |= {top + path[1:]: labels for path, labels in inside.items() if str(path[0]) == stage.keep}
         return self._carry(moved, step.after, stage)
 
     def _flattened(self, before: Labels, layout: Sequence[Columns]) -> np.ndarray:

@@ -66,15 +66,17 @@ def _stage(spec: Spec) -> Facts:
     return {
         "path": spec.path,
         "parameters": spec.as_mapping(),
+        "when": spec.when,
         "changed": list(spec.changed()),
         "summary": summaries.get(spec.type or "", ""),
     }
 
 
 def _steps(steps: list[BoundStage], toward_env: bool = False) -> list[Facts]:
+    last_parts = {step.spec.path: step for step in steps}  # a stage may be set up in several
     return [
         _stage(step.spec) | {"space": describe(step.before if toward_env else step.after), "idle": step.stage.idle}
-        for step in steps
+        for step in last_parts.values()
     ]
 
 
@@ -93,13 +95,13 @@ def _group(group: Group, has_agents: bool) -> Facts:
         "rewards": _steps(group.rewards),
         "actions": _steps(group.actions, toward_env=True),
         "layout": {name: [*map(dataclasses.asdict, parts)] for name, parts in vectors.items() if len(parts) > 1},
-        "statistics": {
-            path: _ranges(stage.statistics()) for path, stage in group.statistical.items() if stage.moments.has_samples
-        },
+        "statistics": {path: _ranges(found.shown()) for path, found in group.statistics.items() if found.has_samples},
     }
 
 
 def _ranges(statistics: Facts) -> Facts:
+    if not {"mean", "var"} <= statistics.keys():
+        return {"count": round(statistics["count"])}
     mean, variance = (
         np.concatenate([np.ravel(leaf) for leaf in tree.flatten(statistics[key]) if leaf is not None])
         for key in ("mean", "var")

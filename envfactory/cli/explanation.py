@@ -49,10 +49,13 @@ def _section(title: str, rows: list[tuple[Text, Text]]) -> Iterator[Any]:
 
 
 def _parameters(stage: Facts) -> Text:
-    return Text(" ").join(
+    shown = [
         Text(f"{key}={format_value(value)}", "green" if key in stage["changed"] else "dim")
         for key, value in stage["parameters"].items()
-    )
+        if key != "when"
+    ]
+    only = [] if stage["when"] == "always" else [Text(f"(only in {stage['when']})", "yellow")]
+    return Text(" ").join(only + shown)
 
 
 def _draw_group(group: Facts) -> Iterator[Any]:
@@ -84,5 +87,7 @@ def _flow(title: str, source: str, given: str, steps: list[Facts], target: str) 
 
 
 def _spread(found: Facts) -> Text:
+    if "mean" not in found:
+        return Text(f"{found['count']:,} samples")
     mean, deviation = (" to ".join(dict.fromkeys(f"{end:.4g}" for end in found[key])) for key in ("mean", "deviation"))
     return Text(f"{found['count']:,} samples, mean {mean}, deviation {deviation}")

@@ -1,12 +1,14 @@
 """The pipeline file: one safetensors file with no code in it. docs/formats.md describes it."""
 
+import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -14,19 +16,19 @@ import safetensors.numpy
 
 from envfactory.errors import ConfigError, located
 from envfactory.files import refuse_newer, write_atomically
-from envfactory.pipeline import ledgers
+from envfactory.pipeline.groups import STATE, Blueprint, Group, group_agents, is_shared, statistics_key, with_statistics
 from envfactory.pipeline.outline import difference, outline
-from envfactory.pipeline.plan import Blueprint, Plan, statistical
+from envfactory.pipeline.plan import Plan
 from envfactory.spaces.encoding import decode, encode
 from envfactory.stages.stack import read_stacks, stacks_as_mapping
 from envfactory.versions import installed_versions
 
 FORMAT, VERSION = "envfactory.pipeline", 1
 
-FilePath = str | os.PathLike[str]
+File = str | os.PathLike[str] | IO[bytes]
 
 
-def save(plan: Plan, only_agent: Sequence[Any], path: FilePath) -> None:
+def save(plan: Plan, only_agent: Sequence[Any], file: File) -> None:
     blueprint = plan.blueprint
     arrays: dict[str, np.ndarray] = {}
     description = {
@@ -40,12 +42,23 @@ def save(plan: Plan, only_agent: Sequence[Any], path: FilePath) -> None:
         "only_agent": list(only_agent),
         "versions": installed_versions(),
     }
-    for key, stage in statistical(plan.all_groups).items():
-        total, ledger = stage.moments.snapshot()
-        arrays |= {f"statistics/{key}/total": total} | ledgers.pack(f"statistics/{key}", ledger, stage.moments.width)
-    metadata = {"format": FORMAT, "version": str(VERSION), "pipeline": json.dumps(description, default=_plain)}
-    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    write_atomically(Path(path).expanduser(), safetensors.numpy.save(contiguous, metadata))
+    for key, (_, statistics) in with_statistics(plan.all_groups).items():
+        arrays |= statistics.as_arrays(f"statistics/{key}")
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    text = json.dumps(description, default=_plain)
+    metadata = {"format": FORMAT, "version": str(VERSION), "pipeline": text, "sha256": _checksum(text, arrays)}
+    data = safetensors.numpy.save(arrays, metadata)
+    if isinstance(file, str | os.PathLike):
+        write_atomically(Path(file).expanduser(), data)
+    else:
+        file.write(data)
+
+
+def _checksum(description: str, arrays: dict[str, np.ndarray]) -> str:
+    found = hashlib.sha256(description.encode())
+    for name in sorted(arrays):
+        found.update(name.encode() + arrays[name].tobytes())
+    return found.hexdigest()
 
 
 def _plain(value: Any) -> Any:
@@ -56,11 +69,12 @@ def _plain(value: Any) -> Any:
 class Stored:
     """A file's contents. Reading them imports nothing that the file names."""
 
-    path: FilePath
+    path: str
     blueprint: Blueprint
     only_agent: list[Any]
     versions: dict[str, str]
     arrays: dict[str, np.ndarray]
+    intact: bool  # false if it has a checksum that does not match
 
     @property
     def targets(self) -> list[str]:
@@ -75,30 +89,67 @@ class Stored:
                 "If you trust the file, load it with trust=True."
             )
         with _refusing_damage(self.path), located(self.path):
-            plan = Plan(self.blueprint)
+            plan = Plan(self.blueprint, evaluation=True)
         self.fill(plan)
         return plan
 
     def fill(self, plan: Plan) -> None:
         """Give the statistics to a new plan, if it is for the same stacks and spaces."""
-        if differing := difference(outline(self.blueprint), outline(plan.blueprint), "in the file", "here"):
-            raise ConfigError(f"{self.path} is for another pipeline: {differing}. Use the config it was saved with.")
-        with _refusing_damage(self.path):
-            for key, stage in statistical(plan.all_groups).items():
-                name, width = f"statistics/{key}", stage.moments.width
-                total = ledgers.checked_block(name, self.arrays[f"{name}/total"], width)
-                stage.moments.restore(total, ledgers.unpack(name, self.arrays, width))
+        for group, number in self._numbers(plan).items():
+            for bound in group.stages:
+                key = f"statistics/{statistics_key(group, number, bound)}"
+                if bound.statistics is None or (bound.spec.when != "always" and f"{key}/total" not in self.arrays):
+                    continue
+                with _refusing_damage(self.path):
+                    resized = self.arrays[f"{key}/total"].shape != bound.statistics.blocks[0].shape
+                    if resized and self.intact:
+                        raise self._for_another(f"the statistics of {bound.path} have another size")
+                    bound.statistics.restore(*bound.statistics.from_arrays(key, self.arrays))
+        if not self.intact:
+            raise ConfigError(f"{self.path} is damaged: its checksum does not match. Copy or save it again.")
+
+    def _numbers(self, plan: Plan) -> dict[Group, int]:
+        """Each group's number in the file. With other agents, pooled statistics go to the group of the same name."""
+        stored, wanted = self.blueprint, plan.blueprint
+        if not (differing := difference(outline(stored), outline(wanted), "in the file", "here")):
+            return {group: group.number for group in plan.all_groups}
+        if not (stored.agents and wanted.agents) or stored.agents == wanted.agents:
+            raise self._for_another(differing)
+        theirs, numbers = group_agents(stored), {}
+        for group in plan.all_groups:
+            if group is plan.state:
+                agent, numbers[group] = STATE, theirs[-1].number + 1
+            else:
+                alike = [one for one in theirs if one.name == group.name or len(theirs) == 1 == len(plan.groups)]
+                if not alike or not all(map(is_shared, group.specs)):
+                    raise self._for_another(differing)
+                agent, numbers[group] = alike[0].agents[0], alike[0].number
+            if part := difference(outline(stored, [agent]), outline(wanted, group.agents[:1]), "in the file", "here"):
+                raise self._for_another(part)
+        return numbers
+
+    def _for_another(self, differing: str) -> ConfigError:
+        return ConfigError(f"{self.path} is for another pipeline: {differing}. Use the config it was saved with.")
 
 
-def read(path: FilePath) -> Stored:
-    if not Path(path).expanduser().is_file():
-        raise ConfigError(f"{path} is not a file. Give the path of a pipeline.safetensors.")
-    with _refusing_damage(path), safetensors.safe_open(Path(path).expanduser(), "numpy") as file:
+def read(file: File) -> Stored:
+    if not isinstance(file, str | os.PathLike):
+        with tempfile.TemporaryDirectory() as folder:  # safetensors gives the metadata only of a path
+            (copy := Path(folder, "pipeline")).write_bytes(file.read())
+            return _read(copy, str(getattr(file, "name", "the file object")))
+    if not Path(file).expanduser().is_file():
+        raise ConfigError(f"{file} is not a file. Give the path of a pipeline.safetensors.")
+    return _read(Path(file).expanduser(), str(file))
+
+
+def _read(location: Path, path: str) -> Stored:
+    with _refusing_damage(path), safetensors.safe_open(location, "numpy") as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise ConfigError(f"{path} is a safetensors file, but not a pipeline. Give one that Pipeline.save wrote.")
         refuse_newer(path, int(metadata["version"]), VERSION)
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not iterable)
+        intact = metadata.get("sha256") in (None, _checksum(metadata["pipeline"], arrays))
         description = json.loads(metadata["pipeline"])
         with located(path):
             stacks = read_stacks(description["stacks"], import_targets=False)
@@ -111,7 +162,8 @@ def read(path: FilePath) -> Stored:
         }
         state_space = description["state_space"] and decode(description["state_space"], arrays)
         blueprint = Blueprint(stacks, agents, state_space, description["max_steps"])
-        return Stored(path, blueprint, [*map(_hashable, description["only_agent"])], description["versions"], arrays)
+        only_agent = [*map(_hashable, description["only_agent"])]
+        return Stored(path, blueprint, only_agent, description["versions"], arrays, intact)
 
 
 def _hashable(agent: Any) -> Any:
@@ -119,7 +171,7 @@ def _hashable(agent: Any) -> Any:
 
 
 @contextmanager
-def _refusing_damage(path: FilePath) -> Iterator[None]:
+def _refusing_damage(path: str) -> Iterator[None]:
     try:
         yield
     except ConfigError:

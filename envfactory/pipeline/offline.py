@@ -8,7 +8,7 @@ import numpy as np
 
 from envfactory.errors import ConfigError, DataError
 from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.runner import Runner
+from envfactory.pipeline.replay import Replay
 
 FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -18,16 +18,18 @@ def is_episode(value: Any) -> bool:
 
 
 def refuse_unmatched_wrappers(plan: Plan) -> None:
-    if altering := [spec.path for spec in plan.blueprint.stacks["wrappers"] if spec.alters_steps]:
+    if altering := [
+        spec.path for spec in plan.blueprint.stacks["wrappers"] if spec.alters_steps and spec.when == "always"
+    ]:
         raise ConfigError(
             f"the dynamics were changed by {', '.join(altering)}, which can't be applied to recorded steps. "
             "If the data was recorded with those wrappers on, pass wrapped=True."
         )
 
 
-def run_episode(runner: Runner, episode: Any, with_actions: bool) -> dict[str, Any]:
-    """The episode as the policy would have seen it. `runner` has one row, which stands for every step."""
-    fields = _fields(episode)
+def run_episode(replay: Replay, episode: Any, with_actions: bool) -> dict[str, Any]:
+    """The episode as the policy would have seen it."""
+    fields, rows = _fields(episode), replay.rows
     rewards = np.array(fields["rewards"], np.float64).reshape(-1)
     steps = len(rewards)
     flags = {name: np.array(fields[name], bool).reshape(-1) for name in ("terminations", "truncations")}
@@ -37,22 +39,18 @@ def run_episode(runner: Runner, episode: Any, with_actions: bool) -> dict[str, A
         if flag[:-1].any():
             raise DataError(f"{name} is true at step {flag.argmax()} of {steps}. Split the data into single episodes.")
     try:
-        observations = runner.raw_observations.read(fields["observations"], steps + 1)
+        observations = rows.raw_observations.read(fields["observations"], steps + 1)
     except DataError as error:
         raise DataError(f"{error}. An episode of {steps} steps has {steps + 1} raw observations.") from None
-    seen, taken = runner.rows(np.zeros(steps + 1, np.int64)), runner.rows(np.zeros(steps, np.int64))
-    runner.restart(runner.all.index)
-
-    remembers = any(step.stage.remembers for step in runner.group.observations)
-    actions = _policy_actions(runner, fields["actions"], steps) if with_actions or remembers else None
-    if remembers:
-        seen.action = runner.actions.concatenate([runner.actions.zeros(1), actions])
-        seen.reward = np.concatenate([[0.0], rewards])
+    actions = None
+    if with_actions or rows.keeps_last:
+        actions = replay.invert(rows.raw_actions.read(fields["actions"], steps)) if steps else rows.actions.zeros(0)
+    starts = np.zeros(1, np.int64)
     return {
         **fields,
-        "observations": runner.observations.export(runner.observing.run(observations, seen)),
+        "observations": rows.observations.export(replay.observe(observations, starts, actions, rewards)),
         "actions": actions,
-        "rewards": runner.reward(rewards, taken) if steps else rewards,
+        "rewards": replay.reward(rewards, starts),
         **flags,
     }
 
@@ -69,32 +67,22 @@ def _fields(episode: Any) -> dict[str, Any]:
     return fields
 
 
-def _policy_actions(runner: Runner, recorded: Any, steps: int) -> Any:
-    if not steps:
-        return runner.actions.zeros(0)
-    actions = runner.raw_actions.read(recorded, steps)
-    for step in reversed(runner.group.actions):
-        actions = actions if step.stage.idle else step.stage.invert(actions)
-    return runner.actions.copy(actions)
-
-
-def run_transitions(runner: Runner, observations: Any, rewards: Any) -> tuple[Any, Any]:
+def run_transitions(replay: Replay, observations: Any, rewards: Any) -> tuple[Any, Any]:
     """Unrelated raw transitions, with no history."""
-    group = runner.group
-    if needy := [step.spec.path for step in [*group.observations, *group.rewards] if step.stage.needs_history()]:
+    if needy := replay.needing_history():
         raise ConfigError(
             f"normalize works on single transitions, but {', '.join(needy)} needs the episode's history. "
             "Store whole episodes, and use transform."
         )
-    nest = runner.raw_observations
+    nest, shown = replay.rows.raw_observations, replay.rows.observations
     first = nest.split(observations)[0]
     if not hasattr(first, "__len__") or np.ndim(first) == len(nest.leaves[0].shape or ()):
         raise DataError("normalize takes a batch: give the observations a leading axis, even for one transition")
-    rows = runner.rows(np.zeros(len(first), np.int64))
     raw = np.array(rewards, np.float64)
     if raw.size != len(first):
         raise DataError(f"normalize was given {len(first)} observations but {raw.size} rewards")
     if not raw.size:
-        return runner.observations.zeros(0), raw
-    seen = runner.observations.export(runner.observe(nest.read(observations, len(first)), rows))
-    return seen, runner.reward(raw.reshape(-1), rows).reshape(raw.shape)
+        return shown.zeros(0), raw
+    starts = np.arange(len(first))
+    seen = shown.export(replay.observe(nest.read(observations, len(first)), starts))
+    return seen, replay.reward(raw.reshape(-1), starts).reshape(raw.shape)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
+from envfactory.pipeline.groups import SOLE_AGENT, Blueprint
 from envfactory.spaces.encoding import digest
-from envfactory.spaces.structure import describe
+from envfactory.spaces.structure import Space, describe
 from envfactory.stages.params import format_value
-from envfactory.stages.spec import match_agents
+from envfactory.stages.spec import Spec, match_agents
 
 Outline = dict[str, str]
 
@@ -19,23 +19,22 @@ Outline = dict[str, str]
 def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
     """The blueprint as named facts, or one agent's part of it.
 
-    Wrappers that only start, end or record episodes are left out, so that evaluation may change them.
+    Left out, so that evaluation may change them, are the stages that don't always run and the wrappers that only
+    start, end or record episodes.
     """
     facts: Outline = {}
     for stack, all_specs in blueprint.stacks.items():
-        specs = [
-            spec for spec in all_specs if stack != "wrappers" or (spec.alters_steps and spec.type != "episodic_life")
-        ]
-        specs = [spec for spec in specs if spec.when == "always"]
+        specs = [spec for spec in all_specs if spec.when == "always" and spec.shapes_statistics]
         if only_agent:
-            mine = [spec for spec in specs if only_agent[0] in match_agents(spec.agents, blueprint.agents)]
-            specs = [] if stack == "state_filters" else mine
+            specs = [spec for spec in specs if _serves(spec, only_agent[0], blueprint)]
         facts[stack] = format_value([spec.name for spec in specs])
         for spec in specs:
             written = spec.as_mapping() | ({"agents": None} if only_agent else {})
             facts |= {f"{spec.path}.{key}": format_value(value) for key, value in written.items() if value is not None}
-            if spec.type == "time_aware" and (spec.params["normalize"] or spec.params["remaining"]):
-                facts[f"the step limit of {spec.path}"] = format_value(spec.params["max_steps"] or blueprint.max_steps)
+            if spec.type and stack != "wrappers" and (limit := spec.create().step_limit(blueprint.max_steps)):
+                facts[f"the step limit of {spec.path}"] = format_value(limit)
+    if only_agent and only_agent[0] not in blueprint.spaces:
+        return facts | {"the state space": _exactly(blueprint.state_space)}
     agents = {SOLE_AGENT: only_agent[0]} if only_agent else {agent: agent for agent in blueprint.spaces}
     facts["the list of agents"] = format_value([label for label in agents if label is not SOLE_AGENT])
     for label, agent in agents.items():
@@ -46,7 +45,15 @@ def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
     return facts
 
 
-def _exactly(space: Any) -> str:
+def _serves(spec: Spec, agent: Any, blueprint: Blueprint) -> bool:
+    if agent not in blueprint.spaces:  # the global state
+        return spec.stack == "state_filters"
+    return spec.stack != "state_filters" and (
+        spec.agents is None or agent in match_agents(spec.agents, blueprint.agents)
+    )
+
+
+def _exactly(space: Space) -> str:
     return f"{describe(space)} (digest {digest(space)[:8]})"
 
 

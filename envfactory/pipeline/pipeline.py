@@ -1,44 +1,66 @@
 """The public face of a plan."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, overload
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
+from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError, located, suggest
-from envfactory.pipeline import file, ledgers, offline
+from envfactory.pipeline import checkpoint, file, offline
+from envfactory.pipeline.driver import Driver
+from envfactory.pipeline.groups import with_statistics
+from envfactory.pipeline.hand import ByHand
 from envfactory.pipeline.outline import Outline, difference, fingerprint, outline
-from envfactory.pipeline.plan import SOLE_AGENT, Blueprint, Group, Plan, statistical
-from envfactory.pipeline.runner import Row, Runner
-from envfactory.spaces.structure import Space
-from envfactory.stages.moments import latest
-from envfactory.stages.normalize import Statistical
+from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan
+from envfactory.pipeline.replay import Replay
+from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline.statistics import Ledger, Statistics, latest
 from envfactory.stages.params import Parameter
 from envfactory.stages.stack import read_stacks, step_limit
 
 Arrays = dict[str, np.ndarray]
+ROWS = "rows"  # among an env's drivers, that of its agents. The other is under STATE.
 
 
 class Pipeline:
     """An env's preprocessing and its statistics.
 
     Get one from `env.pipeline`, `Pipeline.load` or `Pipeline.from_config`. For a multi-agent env,
-    `pipeline[agent]` is the part that serves one agent.
+    `pipeline[agent]` is the part that serves one agent, and `pipeline["state"]` runs the `state_filters`.
+
+    Examples:
+        >>> envfactory.make("mujoco", "env=Pendulum-v1").pipeline
+        Pipeline(connectors.flatten, filters.mean_std, rewards.normalize, actions.clip)
     """
 
-    def __init__(self, plan: Plan, runners: Sequence[Runner] = (), only_agent: Sequence[Any] = ()) -> None:
-        self._plan, self._runners, self._only_agent = plan, runners, only_agent
+    def __init__(self, plan: Plan, drivers: Mapping[str, Driver] | None = None, only_agent: Sequence[Any] = ()) -> None:
+        self._plan, self._drivers, self._only_agent = plan, drivers or {}, only_agent
         self._groups = [plan.group_of(only_agent[0])] if only_agent else plan.all_groups
-        self._by_agent: dict[Any, Pipeline] = {}
-        self._started = self._acted = False
+        self._by_agent: dict[Hashable, Pipeline] = {}
 
     @classmethod
-    def from_config(cls, cfg: Mapping[str, Any], observation_space: Space, action_space: Space) -> Self:
-        """Build from what `load_config` returns, with no env.
+    def from_config(
+        cls,
+        cfg: Mapping[Any, Any],
+        observation_space: spaces.Space | Mapping[Any, spaces.Space],
+        action_space: spaces.Space | Mapping[Any, spaces.Space],
+    ) -> Self:
+        """Build one with no env.
 
-        The spaces are the env's, after its wrappers. For many agents, give two plain dicts of spaces by agent.
+        Args:
+            cfg: What `load_config` returns.
+            observation_space: The env's, after its wrappers. For many agents, a plain dict of spaces by agent.
+            action_space: Likewise.
+
+        Examples:
+            >>> line = gymnasium.spaces.Box(-1, 1, (3,))
+            >>> config = envfactory.load_config("connectors.frame_stack.size=2")
+            >>> envfactory.Pipeline.from_config(config, line, line).observation_space.shape
+            (2, 3)
         """
         from omegaconf import OmegaConf  # slow to import, and a deployed pipeline has no use for it
 
@@ -46,36 +68,54 @@ class Pipeline:
             raise ConfigError(f"from_config takes a composed config, not {cfg!r:.60}. Pass it through load_config.")
         config: Any = OmegaConf.to_container(cfg, resolve=True) if OmegaConf.is_config(cfg) else cfg
         stacks = read_stacks(config)
-        if isinstance(observation_space, spaces.Space):
-            by_agent = {SOLE_AGENT: (observation_space, action_space)}
-        else:
-            by_agent = {agent: (space, action_space[agent]) for agent, space in observation_space.items()}
+        by_agent: dict[Any, Any] = {SOLE_AGENT: (observation_space, action_space)}
+        if not isinstance(observation_space, spaces.Space):
+            by_agent = {agent: (space, action_space[agent]) for agent, space in observation_space.items()}  # type: ignore[index]
             stacks["state_filters"] = ()  # there is no state without an env
-        plan = Plan(Blueprint(stacks, by_agent, max_steps=step_limit(stacks["wrappers"], None)))
+        limit = step_limit([spec for spec in stacks["wrappers"] if spec.runs(evaluation=False)], None)
+        seed = Parameter("seed", int | None, 0, least=0).read(config.get("seed", 0), "seed")
+        plan = Plan(Blueprint(stacks, by_agent, max_steps=limit), seed=seed)
         frozen = Parameter("frozen", bool).read(config.get("frozen", False), "frozen")
         start_statistics(plan, config.get("restore"), frozen)
         return cls(plan)
 
     @classmethod
-    def load(cls, path: file.FilePath, trust: bool = False) -> Self:
-        """Load a saved pipeline, frozen. A `_target_` in the file is imported only with `trust=True`."""
+    def load(cls, path: file.File, trust: bool = False) -> Self:
+        """Load a saved pipeline. It is frozen, and leaves out the stages that run only in training.
+
+        Args:
+            path: A path, or a binary file object.
+            trust: Allow it to import the `_target_` stages that the file names, which can run any code.
+
+        Examples:
+            >>> env.pipeline.save("pipeline.safetensors")
+            >>> envfactory.Pipeline.load("pipeline.safetensors").reset([1, 0, 0]).shape
+            (3,)
+        """
         stored = file.read(path)
         pipeline = cls(stored.plan(trust), only_agent=stored.only_agent)
         pipeline.freeze()
         return pipeline
 
-    def save(self, path: file.FilePath) -> None:
-        """Write the stages, spaces and statistics to one safetensors file, atomically."""
+    def save(self, path: file.File) -> None:
+        """Write the stages, spaces and statistics as one safetensors file.
+
+        Args:
+            path: A path, which is written atomically, or a binary file object.
+
+        Examples:
+            >>> env.pipeline.save("pipeline.safetensors")
+        """
         file.save(self._plan, self._only_agent, path)
 
-    def __getitem__(self, agent: Any) -> "Pipeline":
+    def __getitem__(self, agent: Hashable) -> "Pipeline":
         """The pipeline that serves this agent. It shares statistics with the agent's group, and has its own history."""
-        agents = self._plan.blueprint.agents
+        agents = (*self._plan.blueprint.agents, *([STATE] if self._plan.state else []))
         if agent not in agents:
             fix = suggest(agent, agents) if agents else "This pipeline has a single agent; use it as it is."
             raise KeyError(f"there is no agent {agent!r}. {fix}")
         if agent not in self._by_agent:
-            self._by_agent[agent] = Pipeline(self._plan, self._runners, [agent])
+            self._by_agent[agent] = Pipeline(self._plan, self._drivers, [agent])
         return self._by_agent[agent]
 
     def __repr__(self) -> str:
@@ -83,141 +123,255 @@ class Pipeline:
         return f"Pipeline({', '.join(paths)})"
 
     @property
-    def observation_space(self) -> Space:
+    def observation_space(self) -> spaces.Space:
         """One row's observation, as the policy sees it."""
         return self._group().observation_space
 
     @property
-    def action_space(self) -> Space:
+    def action_space(self) -> spaces.Space:
         """One row's action, as the policy gives it."""
         return self._group().action_space
 
     @property
-    def raw_observation_space(self) -> Space:
+    def raw_observation_space(self) -> spaces.Space:
         """One row's observation, as the env gives it."""
         return self._group().raw_observation_space
 
     @property
-    def raw_action_space(self) -> Space:
+    def raw_action_space(self) -> spaces.Space:
         """One row's action, as the env takes it."""
         return self._group().raw_action_space
 
-    def statistics(self) -> dict[str, dict[str, Any]]:
-        """A copy of each stage's `count`, `mean` and `var`, by the stage's path.
+    def statistics(self) -> dict[str, dict[str, Tree]]:
+        """A copy of each stage's statistics, such as `count`, `mean` and `var`, by the stage's path.
 
         Where there are several groups of agents, the path follows the group's name and a slash.
+
+        Examples:
+            >>> list(env.pipeline.statistics()["filters.mean_std"])
+            ['count', 'mean', 'var']
         """
-        several = len(self._agent_groups) > 1
-        return {
-            f"{group.name}/{path}" if several and group is not self._plan.state else path: stage.statistics()
-            for group in self._groups
-            for path, stage in group.statistical.items()
-        }
+        return {name: statistics.shown() for name, statistics in self._named_statistics().items()}
+
+    def set_statistics(self, statistics: Mapping[str, Mapping[str, Tree]]) -> None:
+        """Replace the statistics of some or all stages, as with numbers from another library.
+
+        Args:
+            statistics: Laid out as `statistics()` gives them.
+
+        Examples:
+            >>> given = {"count": 100, "mean": [0, 0, 1], "var": [1, 1, 4]}
+            >>> env.pipeline.set_statistics({"filters.mean_std": given})
+        """
+        self._refuse_if_following()
+        known, totals = self._named_statistics(), {}
+        for name, shown in statistics.items():
+            if name not in known:
+                raise ConfigError(f"{name} is not a stage with statistics. {suggest(name, known)}")
+            try:
+                totals[name] = known[name].read_shown(shown)
+            except (LookupError, ValueError, TypeError, AttributeError) as error:
+                raise ConfigError(f"{name}: {error}. Lay them out as statistics() does.") from None
+        for name, total in totals.items():
+            known[name].set(total)
 
     def freeze(self) -> None:
-        """Stop updating the statistics. They are still applied."""
-        for stage in self._statistical.values():
-            stage.learning = False
+        """Stop updating the statistics. They are still applied.
+
+        Examples:
+            >>> env.pipeline.freeze()
+        """
+        for bound in self._stages:
+            bound.learning = False
 
     def unfreeze(self) -> None:
-        """Resume updating the statistics."""
-        self._refuse_if_evaluating()
-        for stage in self._statistical.values():
-            stage.learning = True
+        """Resume updating the statistics.
 
-    def reset(self, obs: Any) -> Any:
-        """Start an episode by hand, and return its first observation as the policy sees it."""
-        self._started, self._acted = True, False
-        return self._hand.start(obs)
-
-    def step(self, obs: Any, reward: float = 0.0) -> tuple[Any, float]:
-        """Process the next raw observation and reward of the episode that `reset` started."""
-        if not self._started:
-            raise DataError("step was called before reset(obs), which starts the episode")
-        if self._needs_actions and not self._acted:
-            raise DataError("a previous stage shows the last action, so call action(a) before each step")
-        self._acted = False
-        reward = self._hand.reward(Row.read_reward(reward))
-        return self._hand.observe(obs), reward
-
-    def action(self, a: Any) -> Any:
-        """Turn the policy's action into the env's."""
-        self._acted = True
-        return self._hand.act(a)
-
-    def buffer(self, initial: Any) -> np.ndarray:
-        """An array with one `initial` for each row. A row is put back to `initial` when it starts an episode.
-
-        Write the policy's recurrent state into it in place. A group's rows are laid out by agent, then by env.
+        Examples:
+            >>> env.pipeline.unfreeze()
         """
-        group, start = self._group(), np.array(initial)
-        live = [runner for runner in self._runners if runner.group is group]
-        envs = live[0].num_envs if live else 1
-        agents = self._only_agent or group.agents
+        self._refuse_if_following()
+        for bound in self._stages:
+            bound.learning = True
+
+    def state_dict(self) -> Arrays:
+        """A copy of the statistics, every row's history, the random streams and the running episodes' totals.
+
+        The simulator's own state is not in it.
+
+        Examples:
+            >>> np.savez("checkpoint.npz", **env.pipeline.state_dict())
+        """
+        return checkpoint.take(fingerprint(self._outline), self._statistics, self._all_drivers())
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        """Go on from a checkpoint, bit for bit. One of other stacks or another number of rows is refused.
+
+        Args:
+            state: What `state_dict` gave.
+
+        Examples:
+            >>> env.pipeline.load_state_dict(env.pipeline.state_dict())
+        """
+        drivers = self._all_drivers({key.rpartition("/")[0] for key in state})
+        checkpoint.put_back(state, fingerprint(self._outline), self._statistics, drivers, not self._plan.follows)
+
+    def reset(self, obs: Tree, seed: int | None = None) -> Tree:
+        """Start an episode by hand, and return its first observation as the policy sees it.
+
+        Args:
+            obs: One raw observation.
+            seed: Starts the streams of random stages anew.
+
+        Examples:
+            >>> env.pipeline.reset([1.0, 0.0, 0.0]).dtype
+            dtype('float32')
+        """
+        return self._hand.reset(obs, seed)
+
+    def step(self, obs: Tree, reward: float = 0.0, info: Mapping[str, object] | None = None) -> tuple[Tree, float]:
+        """Process the next observation and reward of the episode that `reset` started.
+
+        Args:
+            obs: One raw observation.
+            reward: The raw reward that came with it.
+            info: For reward stages that read it. If they lack it, or need other agents, the reward comes out as NaN.
+
+        Examples:
+            >>> first = env.pipeline.reset([1.0, 0.0, 0.0])
+            >>> observation, reward = env.pipeline.step([0.9, 0.1, 0.4], reward=-0.2)
+        """
+        return self._hand.step(obs, reward, info)
+
+    def action(self, a: Tree) -> Tree:
+        """Turn the policy's action into the env's.
+
+        Args:
+            a: One action.
+
+        Examples:
+            >>> env.pipeline.action([3.5])
+            array([2.], dtype=float32)
+        """
+        return self._hand.action(a)
+
+    def buffer(self, initial: ArrayLike) -> np.ndarray:
+        """An array for a policy's recurrent state, in which a row is put back when it starts an episode.
+
+        Write into it in place. A group's rows are laid out by agent, then by env.
+
+        Args:
+            initial: One row's value at the start of an episode.
+
+        Examples:
+            >>> env.pipeline.buffer(np.zeros(32)).shape
+            (1, 32)
+        """
+        group, start, driver = self._group(), np.array(initial), self._drivers.get(ROWS)
+        agents, envs = self._only_agent or group.agents, driver.layout.num_envs if driver else 1
         buffer = np.repeat(start[None], len(agents) * envs, axis=0)
-        for runner in live:
-            runner.keep_buffer(buffer, start, group.agents.index(agents[0]) * envs)
+        if driver:
+            driver.keep_buffer(buffer, start, driver.layout.agents.index(agents[0]) * envs)
         if len(buffer) == 1:
-            self._hand_runner.keep_buffer(buffer, start, 0)
+            self._hand.driver.keep_buffer(buffer, start, 0)
         return buffer
 
-    def transform(self, episode: Any, *, wrapped: bool = False) -> Any:
-        """A recorded episode as the policy would have seen it, as a dict. No state changes.
+    @overload
+    def transform(self, episode: Mapping[str, Tree], *, wrapped: bool = False) -> dict[str, Tree]: ...
 
-        Given an iterable of episodes, such as a Minari dataset, it returns an iterator that holds one at a time.
-        `wrapped=True` says that the data was recorded with this pipeline's wrappers on.
+    @overload
+    def transform(self, episode: Iterable[Any], *, wrapped: bool = False) -> Iterator[dict[str, Tree]]: ...
+
+    @overload
+    def transform(self, episode: object, *, wrapped: bool = False) -> Any: ...
+
+    def transform(self, episode: Any, *, wrapped: bool = False) -> dict[str, Tree] | Iterator[dict[str, Tree]]:
+        """A recorded episode as the policy would have seen it. No state changes.
+
+        Args:
+            episode: One episode. Given an iterable of them, it returns an iterator that holds one at a time.
+            wrapped: The data was recorded with this pipeline's wrappers on.
+
+        Examples:
+            >>> env.pipeline.transform(episode)["observations"].shape
+            (11, 3)
         """
-        runner = self._offline_runner(learn=False, wrapped=wrapped)
-        _require_samples(
-            runner.group.statistical.values(), "transform", "Call fit(episodes), or load a saved pipeline."
-        )
+        replay = self._replay(learn=False, wrapped=wrapped)
+        running = [bound for bound in self._group().stages if bound.spec.runs(self._plan.evaluation)]
+        require_samples(running, "transform", "Call fit(episodes), or load a saved pipeline.")
         if offline.is_episode(episode):
-            return offline.run_episode(runner, episode, with_actions=True)
-        return (offline.run_episode(runner, one, with_actions=True) for one in episode)
+            return offline.run_episode(replay, episode, with_actions=True)
+        return (offline.run_episode(replay, one, with_actions=True) for one in episode)
 
-    def fit(self, episodes: Iterable[Any], *, wrapped: bool = False) -> None:
-        """Add recorded episodes to the statistics, even while frozen. `wrapped` is as for `transform`."""
-        self._refuse_if_evaluating()
-        runner = self._offline_runner(learn=True, wrapped=wrapped)
-        for episode in [episodes] if offline.is_episode(episodes) else episodes:
-            offline.run_episode(runner, episode, with_actions=False)
+    def fit(self, episodes: object, *, wrapped: bool = False) -> None:
+        """Add recorded episodes to the statistics, even while frozen.
 
-    def normalize(self, obs: Any, reward: Any) -> tuple[Any, Any]:
-        """A batch of raw transitions from a replay buffer, with today's statistics. No state changes."""
-        return offline.run_transitions(self._offline_runner(learn=False, wrapped=True), obs, reward)
+        Args:
+            episodes: One episode, or an iterable of them.
+            wrapped: As for `transform`.
+
+        Examples:
+            >>> env.pipeline.fit([episode])
+        """
+        self._refuse_if_following()
+        replay = self._replay(learn=True, wrapped=wrapped)
+        for episode in [episodes] if offline.is_episode(episodes) else episodes:  # type: ignore[attr-defined]
+            offline.run_episode(replay, episode, with_actions=False)
+
+    def normalize(self, obs: Tree, reward: ArrayLike) -> tuple[Tree, np.ndarray]:
+        """A batch of raw transitions from a replay buffer, with today's statistics. No state changes.
+
+        Args:
+            obs: Raw observations.
+            reward: Their raw rewards.
+
+        Examples:
+            >>> observations, rewards = env.pipeline.normalize(np.zeros((5, 3)), np.zeros(5))
+        """
+        return offline.run_transitions(self._frozen_replay, obs, reward)
 
     def delta(self) -> Arrays:
-        """What this pipeline itself has seen, as plain arrays of a fixed size, for another's `merge`.
+        """What this pipeline itself has seen, as a few plain arrays, for another's `merge`.
 
         Each delta includes the earlier ones, so deltas may be repeated, lost or reordered on the way.
-        """
-        return self._packed({key: stage.moments.own() for key, stage in self._statistical.items()})
 
-    def merge(self, *deltas: Mapping[str, Any]) -> Arrays:
-        """Take in deltas, or what another `merge` returned, counting each sample once.
-
-        Returns the merged statistics, for the workers to `merge` in their turn.
+        Examples:
+            >>> message = env.pipeline.delta()
         """
-        stages = self._statistical
+        return self._packed({key: statistics.own() for key, statistics in self._statistics.items()})
+
+    def merge(self, *deltas: Mapping[str, np.ndarray]) -> Arrays:
+        """Take in other pipelines' samples, counting each once.
+
+        Args:
+            deltas: What their `delta` returned, or what another `merge` did.
+
+        Returns:
+            The merged statistics, for the workers to `merge` in their turn.
+
+        Examples:
+            >>> hub = envfactory.make("mujoco", "env=Pendulum-v1").pipeline
+            >>> merged = hub.merge(env.pipeline.delta())
+        """
+        heard: dict[Statistics, Ledger] = {}
         try:
             if not all(np.array_equal(delta["pipeline"], fingerprint(self._outline)) for delta in deltas):
                 raise ConfigError("a delta comes from a pipeline with other stacks or spaces. Use one config for all.")
-            heard = {
-                key: latest(*(ledgers.unpack(key, delta, stage.moments.width) for delta in deltas))
-                for key, stage in stages.items()
-            }
+            for key, (bound, statistics) in with_statistics(self._groups).items():
+                having = [delta for delta in deltas if bound.spec.when == "always" or f"{key}/blocks" in delta]
+                heard[statistics] = latest(heard.get(statistics, {}), *(statistics.unpack(key, one) for one in having))
         except ConfigError:
             raise
         except (LookupError, ValueError, TypeError) as error:
             raise DataError(f"merge takes what delta() or merge() returned, and this is not whole: {error!r}") from None
-        for key, stage in stages.items():
-            stage.moments.merge(heard[key])
-        return self._packed({key: stage.moments.snapshot()[1] for key, stage in stages.items()})
+        for statistics, ledger in heard.items():
+            statistics.merge(ledger)
+        return self._packed({key: statistics.snapshot()[1] for key, statistics in self._statistics.items()})
 
-    def _packed(self, by_stage: Mapping[str, Any]) -> Arrays:
+    def _packed(self, ledgers: Mapping[str, Ledger]) -> Arrays:
         arrays = {"pipeline": fingerprint(self._outline)}
-        for key, stage in self._statistical.items():
-            arrays |= ledgers.pack(key, by_stage[key], stage.moments.width)
+        for key, statistics in self._statistics.items():
+            arrays |= statistics.pack(key, ledgers[key])
         return arrays
 
     @functools.cached_property
@@ -225,62 +379,97 @@ class Pipeline:
         return outline(self._plan.blueprint, self._only_agent)
 
     @property
-    def _statistical(self) -> dict[str, Statistical]:
-        return statistical(self._groups)
+    def _stages(self) -> list[BoundStage]:
+        return [bound for group in self._groups for bound in group.stages]
+
+    @property
+    def _statistics(self) -> dict[str, Statistics]:
+        return {key: statistics for key, (_, statistics) in with_statistics(self._groups).items()}
+
+    def _named_statistics(self) -> dict[str, Statistics]:
+        several = len(self._agent_groups) > 1
+        return {
+            f"{group.name}/{path}" if several and group is not self._plan.state else path: statistics
+            for group in self._groups
+            for path, statistics in group.statistics.items()
+        }
 
     @property
     def _agent_groups(self) -> list[Group]:
-        return [group for group in self._groups if group is not self._plan.state]
+        return self._groups if self._only_agent else self._plan.groups
 
     def _group(self) -> Group:
         if len(groups := self._agent_groups) > 1:
             raise self._choose_agent(f"there are {len(groups)} groups of agents")
         return groups[0]
 
-    def _one_row(self, learn: bool | None) -> Runner:
+    def _one_row(self, evaluation: bool | None = None) -> RowLayout:
         group = self._group()
         agents = self._only_agent or group.agents
-        if len(agents) > 1 and any(spec.type == "agent_id" or spec.target for spec in group.specs):
+        if len(agents) > 1 and any(bound.stage.depends_on_agent for bound in group.stages):
             raise self._choose_agent("the stages may depend on which agent it is")
-        return Runner(self._plan, group, agents=agents[:1], learn=learn)
+        return RowLayout(self._plan, {group: agents[:1]}, evaluation=evaluation)
 
     def _choose_agent(self, reason: str) -> ConfigError:
         return ConfigError(f"{reason}. Choose one, as in pipeline[{self._plan.blueprint.agents[0]!r}].")
 
     @functools.cached_property
-    def _hand_runner(self) -> Runner:
-        return self._one_row(learn=None)
+    def _hand(self) -> ByHand:
+        return ByHand(self._one_row())
 
-    @functools.cached_property
-    def _hand(self) -> Row:
-        return Row(self._hand_runner)
+    def _all_drivers(self, wanted: set[str] | None = None) -> dict[str, Driver]:
+        """By their names in a state dict. Rows that are stepped by hand count if they have been, or are `wanted`."""
+        drivers = {} if self._only_agent else dict(self._drivers)
+        by_hand = {"by_hand" if drivers else ROWS: self}
+        if self._plan.blueprint.agents and not self._only_agent:
+            agents = [agent for group in self._groups for agent in group.agents]
+            by_hand |= {f"by_hand.{agent}": self[agent] for agent in agents}
+        for name, pipeline in by_hand.items():
+            if name in wanted if wanted is not None else "_hand" in vars(pipeline):
+                drivers[name] = pipeline._hand.driver
+        return drivers
 
-    @functools.cached_property
-    def _needs_actions(self) -> bool:
-        return any(spec.type == "previous" and spec.params["action"] for spec in self._group().specs)
-
-    def _offline_runner(self, learn: bool, wrapped: bool) -> Runner:
+    def _replay(self, learn: bool, wrapped: bool) -> Replay:
         if not wrapped:
             offline.refuse_unmatched_wrappers(self._plan)
-        return self._one_row(learn)
+        layout = self._one_row()
+        layout.link(layout.library, learn)
+        return Replay(layout)
 
-    def _refuse_if_evaluating(self) -> None:
-        if self._plan.evaluating:
+    @functools.cached_property
+    def _frozen_replay(self) -> Replay:
+        return self._replay(learn=False, wrapped=True)
+
+    def _refuse_if_following(self) -> None:
+        if self._plan.follows:
             raise ConfigError("an evaluation env only follows its training env's statistics. Use that env's pipeline.")
 
 
 def sync(pipelines: Iterable[Pipeline]) -> None:
-    """Give every pipeline the statistics of all that any has seen, each sample once. Other threads may be stepping."""
+    """Pool the statistics of pipelines in one process, so that each has every sample that any of them has seen.
+
+    Each sample counts once, however often this is called. Other threads may be stepping.
+
+    Args:
+        pipelines: Of envs with the same stacks and spaces.
+
+    Examples:
+        >>> other = envfactory.make("mujoco", "env=Pendulum-v1", "seed=1")
+        >>> envfactory.sync([env.pipeline, other.pipeline])
+    """
     everyone = list(pipelines)
+    by_key: dict[str, list[Statistics]] = {}
     for place, pipeline in enumerate(everyone):
         if not isinstance(pipeline, Pipeline):
             raise ConfigError(f"sync takes pipelines, but item {place} is {pipeline!r:.60}. Pass env.pipeline.")
         if differing := difference(everyone[0]._outline, pipeline._outline, "in pipeline 0", f"in pipeline {place}"):
             raise ConfigError(f"these pipelines can't be synced: {differing}. Use one config for all.")
-    for stages in zip(*(pipeline._statistical.values() for pipeline in everyone), strict=True):
-        merged = latest(*(stage.moments.snapshot()[1] for stage in stages))
-        for stage in stages:
-            stage.moments.merge(merged)
+        for key, statistics in pipeline._statistics.items():
+            by_key.setdefault(key, []).append(statistics)
+    for alike in by_key.values():
+        merged = latest(*(statistics.snapshot()[1] for statistics in alike))
+        for statistics in alike:
+            statistics.merge(merged)
 
 
 def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
@@ -289,14 +478,14 @@ def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
         with located("restore"):
             file.read(restore).fill(plan)
     if frozen:
-        stages = statistical(plan.all_groups).values()
+        stages = [bound for group in plan.all_groups for bound in group.stages]
         if not restore:
             raise ConfigError("frozen is true, but there are no statistics to apply. Set restore to a saved pipeline.")
-        _require_samples(stages, "frozen=true", f"{restore} was saved before any step; save it later.")
-        for stage in stages:
-            stage.learning = False
+        require_samples(stages, "frozen=true", f"{restore} was saved before any step; save it later.")
+        for bound in stages:
+            bound.learning = False
 
 
-def _require_samples(stages: Iterable[Statistical], who: str, fix: str) -> None:
-    if empty := [stage.path for stage in stages if not stage.moments.has_samples]:
+def require_samples(stages: Iterable[BoundStage], who: str, fix: str) -> None:
+    if empty := [bound.path for bound in stages if bound.statistics and not bound.statistics.has_samples]:
         raise ConfigError(f"{who} needs statistics, and {empty[0]} has none yet. {fix}")

@@ -1,68 +1,146 @@
 """The arithmetic behind every stage that shifts, scales or clips."""
 
-from typing import Any
-
 import numpy as np
-from numpy import empty
+from gymnasium import spaces
+from numpy import ascontiguousarray, empty
+from numpy.typing import ArrayLike, DTypeLike
 
+from envfactory.arrays import Array, Library
 from envfactory.errors import RowError
-from envfactory.jit import Pinned, kernel
-from envfactory.spaces.nest import FLOAT16, FLOAT32, as_matrix
-from envfactory.spaces.structure import Space, box
+from envfactory.jit import Kernel, helper
+from envfactory.spaces.structure import box
+
+_SCALE, _LOW = 1, 3  # among shift, scale, offset, low and high
+_NEUTRAL = 0, 1, 0, -np.inf, np.inf
 
 
 class Affine:
-    """`clip((x - shift) * scale + offset, low, high)`, in float64, on the batches of one leaf.
+    """`clip((x - shift) * scale + offset, low, high)`, in float64, from batches of one dtype to another.
 
     A NaN passes through, unless it is refused.
     """
 
     def __init__(
         self,
-        dtype: Any,
-        low: Any = -np.inf,
-        high: Any = np.inf,
+        source: DTypeLike,
+        target: DTypeLike,
+        low: ArrayLike = -np.inf,
+        high: ArrayLike = np.inf,
         *,
-        shift: Any = 0,
-        scale: Any = 1,
-        offset: Any = 0,
+        shift: ArrayLike = 0,
+        scale: ArrayLike = 1,
+        offset: ArrayLike = 0,
         refuses_nan: bool = False,
     ) -> None:
-        self._dtype, self._refuses_nan = np.dtype(np.dtype(dtype).type), refuses_nan
-        self._kernel_dtype = FLOAT32 if self._dtype is FLOAT16 else self._dtype
-        self._kernel = Pinned(_affine)
-        table = np.array(np.broadcast_arrays(shift, scale, offset, low, high), np.float64).reshape(5, -1)
+        self._dtype, self._refuses_nan = np.dtype(np.dtype(target).type), refuses_nan
+        self._dtype_name = self._dtype.name
+        terms = np.array(np.broadcast_arrays(shift, scale, offset, low, high), np.float64)
         if self._dtype.kind in "iu":
-            table[3:] = table[3:].clip(*float_range(self._dtype))
-        # One column stands for all when they agree, as an image's do.
-        self._table = table[:, :1].copy() if (table == table[:, :1]).all() else np.ascontiguousarray(table)
+            terms[_LOW:] = terms[_LOW:].clip(*_float_range(self._dtype))
+        table = terms.reshape(5, -1)
+        if (table == table[:, :1]).all():  # one column stands for all when they agree, as an image's do
+            table, terms = table[:, :1], table[:, :1].ravel()
+        self._table = np.ascontiguousarray(table)
+        # A term that changes nothing is left out, since on a GPU each costs a launch.
+        self._terms = [
+            None if (term == neutral).all() else np.array(term) for term, neutral in zip(terms, _NEUTRAL, strict=True)
+        ]
+        self._zero_scale = np.array(terms[_SCALE] == 0) if (terms[_SCALE] == 0).any() else None
+        self._kernel = None if np.float16 in (np.dtype(source), self._dtype) else Kernel(_affine)
 
-    def image(self, leaf: Space) -> Space:
-        """The space of the outputs, worked out without the kernel because planning must not load Numba."""
-        ends = np.stack([leaf.low, leaf.high]).reshape(2, -1).astype(np.float64)
-        shift, scale, offset, low, high = self._table
-        with np.errstate(invalid="ignore"):
-            ends = np.where(scale == 0, offset, (ends - shift) * scale + offset).clip(low, high)
-        return box(ends.min(axis=0).reshape(leaf.shape), ends.max(axis=0).reshape(leaf.shape), self._dtype)
+    def image(self, leaf: spaces.Box) -> spaces.Box:
+        """The space of the outputs."""
+        with np.errstate(all="ignore"):
+            ends = self._define(Library(live=False), np.stack([leaf.low, leaf.high]))
+        return box(ends.min(axis=0), ends.max(axis=0), self._dtype)
 
-    def __call__(self, batch: np.ndarray) -> np.ndarray:
-        """A new array. Every batch that one `Affine` is given must have the same dtype and rank."""
-        if batch.dtype == FLOAT16:
-            batch = batch.astype(FLOAT32)
-        out = empty(batch.shape, self._kernel_dtype)
-        if self._kernel.call(batch, self._table, out) and self._refuses_nan:
-            raise RowError(int(np.isnan(as_matrix(batch)).any(axis=1).argmax()), "is NaN")
-        return out if self._kernel_dtype is self._dtype else out.astype(self._dtype)
+    def apply(self, library: Library, batch: Array) -> Array:
+        """A new array."""
+        if self._kernel and library.kernels:
+            out = empty(batch.shape, self._dtype)
+            if not self._kernel.call(ascontiguousarray(batch), self._table, out):
+                return out
+        if self._refuses_nan and library.host and (nan := np.isnan(batch)).any():
+            raise RowError(int(np.argwhere(nan)[0, 0]), "is NaN")
+        out = self._define(library, batch)
+        return out if self._changes_values else library.copy(out)
+
+    @property
+    def _changes_values(self) -> bool:
+        return any(term is not None for term in self._terms)
+
+    def _define(self, library: Library, batch: Array) -> Array:
+        xp, y = library.xp, library.cast(batch, "float64")
+        shift, scale, offset, low, high = [None if term is None else library.constant(term) for term in self._terms]
+        if shift is not None:
+            y = y - shift
+        if self._zero_scale is not None:  # infinity times 0 would be NaN
+            y = xp.where(library.constant(self._zero_scale), xp.zeros_like(y), y)
+        if scale is not None:
+            y = y * scale
+        if offset is not None:
+            y = y + offset
+        if low is not None:
+            y = xp.maximum(y, low)
+        if high is not None:
+            y = xp.minimum(y, high)
+        return library.cast(y, self._dtype_name)
 
 
-def float_range(dtype: Any) -> tuple[float, float]:
+class WholeClip:
+    """`clip(x, low, high) + offset` from one integer dtype to another, with no float on the way to lose digits."""
+
+    def __init__(
+        self, source: DTypeLike, target: DTypeLike, low: ArrayLike, high: ArrayLike, offset: ArrayLike = 0
+    ) -> None:
+        self._dtype_name, given = np.dtype(target).name, np.iinfo(np.dtype(source).name)
+        self._low, self._high = (_within(bound, given.min, given.max).astype(source) for bound in (low, high))
+        self._offset = np.array(offset).astype(target) if np.any(offset) else None
+
+    def image(self, leaf: spaces.Box) -> spaces.Box:
+        low, high = self.apply(Library(), np.stack([leaf.low, leaf.high]))
+        return box(low, high, self._dtype_name)
+
+    def apply(self, library: Library, batch: Array) -> Array:
+        xp = library.xp
+        held = xp.minimum(xp.maximum(batch, library.constant(self._low)), library.constant(self._high))
+        held = library.cast(held, self._dtype_name)
+        if self._offset is None:
+            return held
+        return held + library.constant(self._offset)
+
+
+def clipper(
+    source: DTypeLike,
+    target: DTypeLike,
+    low: ArrayLike = -np.inf,
+    high: ArrayLike = np.inf,
+    refuses_nan: bool = False,
+) -> Affine | WholeClip:
+    """Holds values within `[low, high]` and the range of the target dtype."""
+    if np.dtype(source).kind in "iu" and np.dtype(target).kind in "iu":
+        fits = np.iinfo(np.dtype(target).name)
+        return WholeClip(source, target, _within(low, fits.min, fits.max), _within(high, fits.min, fits.max))
+    return Affine(source, target, low, high, refuses_nan=refuses_nan)
+
+
+def _within(bound: ArrayLike, least: int, greatest: int) -> np.ndarray:
+    """As Python's numbers, which compare exactly whatever their size."""
+    values = np.asarray(bound)
+    if values.size and (values == values.flat[0]).all():
+        values = values.reshape(-1)[:1].reshape(())
+    return np.array(np.clip(values.astype(object), least, greatest), object)
+
+
+def _float_range(dtype: np.dtype) -> tuple[float, float]:
     """The widest floats that convert to this integer dtype without overflow."""
     info = np.iinfo(dtype)
     high = float(info.max)
-    return float(info.min), high if int(high) == info.max else float(np.nextafter(high, 0))
+    if int(high) > info.max:
+        high = float(np.nextafter(high, 0))
+    return float(info.min), high
 
 
-@kernel
 def _affine(values: np.ndarray, table: np.ndarray, out: np.ndarray) -> bool:
     """Returns whether it met a NaN."""
     source, target, width = values.reshape(out.size), out.reshape(out.size), table.shape[1]
@@ -73,16 +151,16 @@ def _affine(values: np.ndarray, table: np.ndarray, out: np.ndarray) -> bool:
             met_nan |= source[i] != source[i]
             target[i] = _map(source[i], shift, scale, offset, low, high)
         return met_nan
-    for row in range(len(values)):
+    for start in range(0, len(source), max(width, 1)):
         for i in range(width):
-            x = source[row * width + i]
+            x = source[start + i]
             met_nan |= x != x
-            target[row * width + i] = _map(x, table[0, i], table[1, i], table[2, i], table[3, i], table[4, i])
+            target[start + i] = _map(x, table[0, i], table[1, i], table[2, i], table[3, i], table[4, i])
     return met_nan
 
 
-@kernel
+@helper
 def _map(x: float, shift: float, scale: float, offset: float, low: float, high: float) -> float:
-    y = offset if scale == 0 else (x - shift) * scale + offset  # infinity times 0 would be NaN
+    y = offset if scale == 0 else (x - shift) * scale + offset
     y = low if y < low else y
     return high if y > high else y

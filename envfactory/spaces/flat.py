@@ -3,17 +3,19 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy import zeros
+from numpy import ascontiguousarray, zeros
 
 from envfactory import limits
+from envfactory.arrays import Array, Library, Tree
 from envfactory.errors import ConfigError, RowError
-from envfactory.jit import Pinned, kernel
-from envfactory.spaces.nest import FLOAT16, FLOAT32, nest_of
+from envfactory.jit import Kernel
+from envfactory.spaces.nest import FLOAT32, nest_of
 from envfactory.spaces.structure import Space, bounds, box, describe, dotted, is_array, kind_name, paths_as_declared
+
+_HOST = Library()
 
 
 @dataclass(frozen=True)
@@ -34,65 +36,100 @@ def content_kind(name: str, leaf: Space) -> str:
     return "image" if leaf.dtype == np.uint8 and len(leaf.shape) >= 2 else "values"
 
 
+class _Part:
+    """One leaf's place in the flat vector."""
+
+    def __init__(self, place: int, leaf: Space, name: str, start: int) -> None:
+        self.place, self.leaf, self.one_hot = place, leaf, isinstance(leaf, Flattener.ONE_HOT)
+        self.low, self.high = (np.ravel(bound) for bound in bounds(leaf))
+        self.size = width = self.low.size
+        if self.one_hot:
+            self.first = self.low.astype(np.int64)
+            self.sizes = self.high.astype(np.int64) - self.first + 1
+            width = sum(self.sizes.tolist())
+        limits.check_observation_size(start + width, f"Leave {name} out with select.")
+        self.columns = Columns(name, start, start + width, content_kind(name, leaf))
+        self.kernel = Kernel(_one_hot if self.one_hot else _place)
+        if self.one_hot:
+            # For each column: the element that it speaks of, and the value that sets it.
+            self.elements = np.repeat(np.arange(self.size), self.sizes)
+            self.categories = np.arange(width) + (self.first - self.sizes.cumsum() + self.sizes)[self.elements]
+            self.low, self.high = np.zeros(width), np.ones(width)
+
+    def define(self, library: Library, batch: Array) -> Array:
+        xp = library.xp
+        if not self.size:
+            return xp.zeros((batch.shape[0], 0), dtype=xp.float32, device=library.device)
+        flat = xp.reshape(batch, (-1, self.size))
+        if self.one_hot:
+            spread = xp.take(library.cast(flat, "int64"), library.constant(self.elements), axis=1)
+            flat = spread == library.constant(self.categories)
+            if library.host and (outside := flat.sum(axis=1) < self.size).any():
+                row = int(outside.argmax())
+                raise RowError(
+                    row,
+                    f"has {self.columns.name} = {batch[row]}, which is outside {describe(self.leaf)} "
+                    "and has no one-hot encoding",
+                )
+        return library.cast(flat, "float32")
+
+
 class Flattener:
-    """Flattens batches of one space, leaving `spare` columns at the end for the caller to fill."""
+    """Flattens batches of one space. A category outside it is refused on the host, and is all zeros elsewhere."""
 
     ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)
 
-    def __init__(self, space: Space, drop: Collection[Any] = (), sort_keys: bool = True, spare: int = 0) -> None:
+    def __init__(self, space: Space, drop: Collection[object] = (), sort_keys: bool = True) -> None:
         self._nest = nest = nest_of(space)
-        self.layout: list[Columns] = []
-        self._dense: list[tuple[int, int, Pinned]] = []
-        self._categorical: list[tuple[int, np.ndarray, np.ndarray, Columns, Pinned]] = []
-        lows, highs = [np.empty(0)], [np.empty(0)]
-        start = 0
+        self._parts: list[_Part] = []
+        self.width = 0
         for path in nest.paths if sort_keys else paths_as_declared(space):
             if path and path[0] in drop:
                 continue
             place, name = nest.paths.index(path), dotted(path) or "observation"
-            leaf = nest.leaves[place]
-            if not is_array(leaf):
+            if not is_array(leaf := nest.leaves[place]):
                 raise ConfigError(
                     f"{name} is a {kind_name(leaf)}, which has no fixed size in numbers. "
                     f"Remove it first with a select stage, such as connectors.select.drop=[{name.split('.')[0]}]."
                 )
-            low, high = (np.ravel(bound) for bound in bounds(leaf))
-            one_hot = isinstance(leaf, self.ONE_HOT)
-            sizes = high.astype(np.int64) - low.astype(np.int64) + 1 if one_hot else np.array([low.size])
-            columns = Columns(name, start, start + sum(sizes.tolist()), content_kind(name, leaf))
-            limits.check_observation_size(columns.stop, f"Leave {name} out with select.")
-            if one_hot:
-                self._categorical.append((place, low.astype(np.int64), sizes, columns, Pinned(_one_hot)))
-                low, high = np.zeros(columns.stop - start), np.ones(columns.stop - start)
-            else:
-                self._dense.append((place, start, Pinned(_place)))
-            self.layout.append(columns)
-            lows.append(low)
-            highs.append(high)
-            start = columns.stop
-        self.width, self._full_width = start, start + spare
-        self.space = box(np.concatenate(lows), np.concatenate(highs), np.float32)
+            self._parts.append(_Part(place, leaf, name, self.width))
+            self.width = self._parts[-1].columns.stop
+        self.layout = [part.columns for part in self._parts]
+        self._has_kernels = all(part.leaf.dtype != np.float16 for part in self._parts)
+        lows, highs = [part.low for part in self._parts], [part.high for part in self._parts]
+        self.space = box(np.concatenate([[], *lows]), np.concatenate([[], *highs]), np.float32)
 
-    def __call__(self, batch: Any) -> np.ndarray:
+    def __call__(self, batch: Tree) -> np.ndarray:
+        """For a batch of NumPy arrays that has the space's dtypes."""
+        return self.apply(_HOST, batch)
+
+    def apply(self, library: Library, batch: Tree) -> Array:
         """A new array."""
         found = self._nest.split(batch)
-        out = zeros((len(found[0]), self._full_width), FLOAT32)
-        for place, start, copy in self._dense:
-            leaf = found[place]
-            copy.call(leaf.astype(FLOAT32) if leaf.dtype == FLOAT16 else leaf, out, start)
-        for place, first, sizes, columns, encode in self._categorical:
-            row = encode.call(found[place], first, sizes, out, columns.start)
-            if row >= 0:
-                raise RowError(
-                    row,
-                    f"has {columns.name} = {found[place][row]}, which is outside "
-                    f"{describe(self._nest.leaves[place])} and has no one-hot encoding",
-                )
-        return out
+        if self._has_kernels and library.kernels:
+            out = zeros((len(found[0]), self.width), FLOAT32)
+            for part in self._parts:
+                values = ascontiguousarray(found[part.place])
+                if not part.one_hot:
+                    part.kernel.call(values, out, part.columns.start)
+                elif not part.kernel.call(values, part.first, part.sizes, out, part.columns.start):
+                    break
+            else:
+                return out
+        return library.xp.concat([part.define(library, found[part.place]) for part in self._parts], axis=1)
 
 
-def flatten(value: Any, space: Space) -> np.ndarray:
-    """One value, or a batch of them, as the `flatten` stage gives it."""
+def flatten(value: Tree, space: spaces.Space) -> np.ndarray:
+    """One float32 vector, as the `flatten` stage gives it.
+
+    Args:
+        value: A value of the space, or a batch of them with any leading axes.
+        space: Any nest of spaces.
+
+    Examples:
+        >>> envfactory.spaces.flatten(1, gymnasium.spaces.Discrete(3))
+        array([0., 1., 0.], dtype=float32)
+    """
     flattener, nest = Flattener(space), nest_of(space, "value")
     found = [np.asarray(item) for item in nest.split(value)]
     lead = found[0].shape[: max(found[0].ndim - len(nest.leaves[0].shape), 0)]
@@ -101,7 +138,6 @@ def flatten(value: Any, space: Space) -> np.ndarray:
     return flattener(nest.read(merged, rows)).reshape(*lead, flattener.width)
 
 
-@kernel
 def _place(values: np.ndarray, out: np.ndarray, start: int) -> None:
     flat, width = values.reshape(values.size), values.size // max(len(out), 1)
     for row in range(len(out)):
@@ -110,16 +146,15 @@ def _place(values: np.ndarray, out: np.ndarray, start: int) -> None:
             target[column] = source[column]
 
 
-@kernel
-def _one_hot(values: np.ndarray, first: np.ndarray, sizes: np.ndarray, out: np.ndarray, start: int) -> int:
-    """Returns the first row with a value out of range, or -1."""
+def _one_hot(values: np.ndarray, first: np.ndarray, sizes: np.ndarray, out: np.ndarray, start: int) -> bool:
+    """Returns False if a value is out of range."""
     flat = values.reshape(values.size)
     for row in range(len(out)):
         offset = start
         for column in range(len(sizes)):
             category = np.int64(flat[row * len(sizes) + column]) - first[column]
             if not 0 <= category < sizes[column]:
-                return row
+                return False
             out[row, offset + category] = 1
             offset += sizes[column]
-    return -1
+    return True

@@ -4,6 +4,7 @@ A batch has the containers of the space and, at each leaf, a C-ordered array wit
 don't know is a one-dimensional object array.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -13,11 +14,12 @@ import tree
 from gymnasium import spaces
 from numpy import ascontiguousarray, ndarray
 
-from envfactory.errors import DataError
+from envfactory.arrays import Library, Tree
+from envfactory.errors import ConfigError, DataError
 from envfactory.spaces.structure import Path, Space, describe, dotted, is_array, struct
 
 # On the path of every step, NumPy's names are imported directly and dtypes made once: it halves the cost of a call.
-BOOL, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.float16, np.float32, np.float64))
+BOOL, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.float32, np.float64))
 
 
 class Nest:
@@ -29,14 +31,16 @@ class Nest:
         self.paths: list[Path] = [path for path, _ in found]
         self.leaves: list[Space] = [leaf for _, leaf in found]
         self.join = _joiner(struct(space), (), {path: place for place, path in enumerate(self.paths)})
+        self.names = [dotted((what, *path)) for path in self.paths]
         self._parts = [
-            (_ArrayLeaf if is_array(leaf) else _ObjectLeaf)(leaf, dotted((what, *path))) for path, leaf in found
+            (_ArrayLeaf if is_array(leaf) else _ObjectLeaf)(leaf, name)
+            for name, leaf in zip(self.names, self.leaves, strict=True)
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return nest_of, (self.space, self.what)
 
-    def split(self, value: Any) -> list[Any]:
+    def split(self, value: Tree) -> list[Tree]:
         """The leaves of a value or a batch, in the order of `paths`. `join` is the inverse."""
         found = []
         try:
@@ -51,52 +55,56 @@ class Nest:
             ) from None
         return found
 
-    def map(self, function: Callable[[Any], Any], batch: Any) -> Any:
+    def map(self, function: Callable[[Any], Any], batch: Tree) -> Tree:
         return self.join([function(leaf) for leaf in self.split(batch)])
 
-    def read(self, values: Any, rows: int) -> Any:
+    def read(self, values: Tree, rows: int) -> Tree:
         """Check a batch from outside and give it the space's dtypes. The result may share its memory."""
         found = self.split(values)
         for place, part in enumerate(self._parts):
             found[place] = part.read(found[place], rows)
         return self.join(found)
 
-    def read_one(self, value: Any) -> Any:
+    def conform(self, library: Library, values: Tree) -> Tree:
+        """`read` for any array library. It looks at shapes, and at no value."""
+        return self.join([part.conform(library, x) for part, x in zip(self._parts, self.split(values), strict=True)])
+
+    def read_one(self, value: Tree) -> Tree:
         """One value from outside as a batch of one row."""
         return self.join([part.read_one(leaf) for part, leaf in zip(self._parts, self.split(value), strict=True)])
 
-    def read_rows(self, values: Sequence[Any]) -> Any:
+    def read_rows(self, values: Sequence[Tree]) -> Tree:
         """Several values from outside as one batch."""
         columns = zip(*map(self.split, values), strict=True)
         return self.join([part.read_rows(column) for part, column in zip(self._parts, columns, strict=True)])
 
-    def row(self, batch: Any, index: int) -> Any:
+    def row(self, batch: Tree, index: int) -> Tree:
         return self.join([part.row(leaf, index) for part, leaf in zip(self._parts, self.split(batch), strict=True)])
 
-    def first(self, batch: Any) -> Any:
+    def first(self, batch: Tree) -> Tree:
         return self.row(batch, 0)
 
-    def rows(self, batch: Any, count: int) -> Any:
+    def rows(self, batch: Tree, count: int) -> Tree:
         return [self.row(batch, index) for index in range(count)]
 
-    def export(self, batch: Any) -> Any:
+    def export(self, batch: Tree) -> Tree:
         """The batch as Gymnasium's vector envs lay it out, with a tuple for each leaf we don't know."""
         return self.map(lambda leaf: tuple(leaf) if leaf.dtype == object else leaf, batch)
 
-    def copy(self, batch: Any) -> Any:
+    def copy(self, batch: Tree) -> Tree:
         return self.map(np.ndarray.copy, batch)
 
-    def take(self, batch: Any, index: Any) -> Any:
+    def take(self, batch: Tree, index: Any) -> Tree:
         return self.map(itemgetter(index), batch)
 
-    def put(self, batch: Any, index: Any, values: Any) -> None:
+    def put(self, batch: Tree, index: Any, values: Tree) -> None:
         for leaf, new in zip(self.split(batch), self.split(values), strict=True):
             leaf[index] = new
 
-    def concatenate(self, batches: Sequence[Any]) -> Any:
+    def concatenate(self, batches: Sequence[Tree]) -> Tree:
         return self.join([np.concatenate(column) for column in zip(*map(self.split, batches), strict=True)])
 
-    def zeros(self, rows: int) -> Any:
+    def zeros(self, rows: int) -> Tree:
         return self.join([part.zeros(rows) for part in self._parts])
 
 
@@ -104,36 +112,50 @@ class _ArrayLeaf:
     def __init__(self, leaf: Space, name: str) -> None:
         # By its type, since an unpickled dtype is equal to NumPy's own but is not the same object.
         self._name, self._dtype, self._shape = name, np.dtype(leaf.dtype.type), tuple(leaf.shape)
+        self._dtype_name = self._dtype.name
         # Gymnasium wants a 0-d array in a scalar Box, and a NumPy scalar in a Discrete.
         self._zero_dimensional = isinstance(leaf, spaces.Box) and not leaf.shape
 
-    def read(self, values: Any, rows: int) -> Any:
+    def read(self, values: Tree, rows: int) -> Tree:
         shape = (rows,) + self._shape  # noqa: RUF005 (faster)
         if type(values) is ndarray and values.dtype is self._dtype and values.shape == shape:
             return ascontiguousarray(values)
         return self._convert(values, shape)
 
-    def read_one(self, value: Any) -> Any:
+    def conform(self, library: Library, values: Tree) -> Tree:
+        if not values.ndim or tuple(values.shape[1:]) != self._shape:
+            raise DataError(
+                f"the {self._name} has shape {tuple(values.shape)}, but must be a batch of rows of {self._shape}"
+            )
+        return library.cast(values, self._dtype_name)
+
+    def read_one(self, value: Tree) -> Tree:
         if type(value) is ndarray and value.dtype is self._dtype and value.shape == self._shape:
             return ascontiguousarray(value[None])
         return self._convert(value, self._shape)[None]
 
-    def read_rows(self, values: Sequence[Any]) -> Any:
+    def read_rows(self, values: Sequence[Tree]) -> Tree:
         try:
             stacked = np.array(values)
-        except ValueError:  # rows that differ in shape: find the one at fault, if one is
+        except (ValueError, TypeError, RuntimeError):  # tensors, or rows that differ in shape: take them one by one
             stacked = np.concatenate([self.read_one(value) for value in values])
         return self.read(stacked, len(values))
 
-    def row(self, batch: Any, index: int) -> Any:
+    def row(self, batch: Tree, index: int) -> Tree:
         return batch[index, ...] if self._zero_dimensional else batch[index]
 
-    def zeros(self, rows: int) -> Any:
+    def zeros(self, rows: int) -> Tree:
         return np.zeros((rows, *self._shape), self._dtype)
 
-    def _convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    def _convert(self, value: Tree, shape: tuple[int, ...]) -> np.ndarray:
+        if hasattr(value, "detach"):  # a torch tensor, which may need a gradient or lie on a GPU
+            value = _from_torch(value, self._name)
         try:
             array = np.asarray(value, None, "C")
+        except TypeError as error:
+            if "Tracer" not in type(error).__name__:
+                raise
+            raise _traced(self._name) from None
         except ValueError as error:
             raise DataError(f"the {self._name} is not an array of shape {shape}: {error}") from None
         if array.shape != shape:
@@ -153,25 +175,44 @@ class _ArrayLeaf:
         return converted
 
 
+def _from_torch(tensor: Tree, name: str) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        raise _traced(name)
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    return tensor.detach().cpu().numpy()
+
+
+def _traced(name: str) -> ConfigError:
+    return ConfigError(
+        f"the {name} is being traced, and a live pipeline would be baked in as a constant. "
+        "Trace pipeline.functional(), or write an ONNX graph with pipeline.export(folder)."
+    )
+
+
 class _ObjectLeaf:
     def __init__(self, leaf: Space, name: str) -> None:
         self._name = name
 
-    def read(self, values: Any, rows: int) -> Any:
+    def read(self, values: Tree, rows: int) -> Tree:
         if len(values) != rows:
             raise DataError(f"the {self._name} has {len(values)} entries, but there are {rows} rows")
         return np.fromiter(values, object, rows)
 
-    def read_one(self, value: Any) -> Any:
+    def conform(self, library: Library, values: Tree) -> Tree:
+        return values
+
+    def read_one(self, value: Tree) -> Tree:
         return self.read([value], 1)
 
-    def read_rows(self, values: Sequence[Any]) -> Any:
+    def read_rows(self, values: Sequence[Tree]) -> Tree:
         return self.read(values, len(values))
 
-    def row(self, batch: Any, index: int) -> Any:
+    def row(self, batch: Tree, index: int) -> Tree:
         return batch[index]
 
-    def zeros(self, rows: int) -> Any:
+    def zeros(self, rows: int) -> Tree:
         return np.full(rows, None, object)
 
 
@@ -184,19 +225,19 @@ class _ArrayNest(_ArrayLeaf, Nest):
         self.copy = ndarray.copy  # type: ignore[method-assign, assignment]
         self.first = itemgetter((0, ...) if self._zero_dimensional else 0)  # type: ignore[method-assign, assignment]
 
-    def rows(self, batch: Any, count: int) -> Any:
+    def rows(self, batch: Tree, count: int) -> Tree:
         return super().rows(batch, count) if self._zero_dimensional else [*batch]
 
-    def split(self, value: Any) -> list[Any]:
+    def split(self, value: Tree) -> list[Tree]:
         return [value]
 
-    def export(self, batch: Any) -> Any:
+    def export(self, batch: Tree) -> Tree:
         return batch
 
-    def put(self, batch: Any, index: Any, values: Any) -> None:
+    def put(self, batch: Tree, index: Any, values: Tree) -> None:
         batch[index] = values
 
-    def take(self, batch: Any, index: Any) -> Any:
+    def take(self, batch: Tree, index: Any) -> Tree:
         return batch[index]
 
 
@@ -205,7 +246,7 @@ def nest_of(space: Space, what: str = "observation") -> Nest:
     return _ArrayNest(space, what) if is_array(space) else Nest(space, what)
 
 
-def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequence[Any]], Any]:
+def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequence[Tree]], Any]:
     if isinstance(shape, dict):
         entries = [(key, _joiner(entry, (*path, key), places)) for key, entry in shape.items()]
         return lambda found: {key: join(found) for key, join in entries}
@@ -213,10 +254,3 @@ def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequen
         elements = [_joiner(entry, (*path, place), places) for place, entry in enumerate(shape)]
         return lambda found: tuple([join(found) for join in elements])
     return itemgetter(places[path])
-
-
-def as_matrix(batch: np.ndarray) -> np.ndarray:
-    """A leaf's batch as kernels take it: two-dimensional, and not float16, which Numba lacks."""
-    if batch.dtype == FLOAT16:
-        batch = batch.astype(FLOAT32)
-    return batch if batch.ndim == 2 else batch.reshape(len(batch), -1)

@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 
-from envfactory.stages.base import REGISTRY, Context, Rows, Stage
+from envfactory.stages.base import REGISTRY, Context, Stage
+from envfactory.stages.rows import Rows
 
 __all__ = ["REGISTRY", "Context", "Rows", "Stage"]
 

@@ -1,11 +1,11 @@
 """Observation stages that change each number on its own."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from envfactory.errors import ConfigError
-from envfactory.spaces.affine import Affine
+from envfactory.spaces.affine import Affine, clipper
 from envfactory.spaces.structure import Space, box
 from envfactory.stages.params import param
 from envfactory.stages.selection import LeafMap, Leafwise
@@ -28,15 +28,15 @@ class Rescale(Leafwise, family="observation", name="rescale"):
     def __post_init__(self) -> None:
         check_interval(self.low, self.high)
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         with np.errstate(over="ignore"):
             width = leaf.high.astype(np.float64) - leaf.low.astype(np.float64)
         # Envs often write the largest float32 where they mean no bound.
         if not (width < np.finfo(np.float32).max).all():
             raise ConfigError("needs finite bounds. Put a clip stage before it, or use mean_std.")
         scale = np.divide(self.high - self.low, width, out=np.zeros_like(width), where=width > 0)
-        convert = Affine(np.float32, self.low, self.high, shift=leaf.low, scale=scale, offset=self.low)
-        return box(self.low, self.high, np.float32, leaf.shape), convert
+        convert = Affine(leaf.dtype, np.float32, self.low, self.high, shift=leaf.low, scale=scale, offset=self.low)
+        return box(self.low, self.high, np.float32, leaf.shape), convert.apply
 
 
 class Cast(Leafwise, family="observation", name="cast"):
@@ -46,9 +46,9 @@ class Cast(Leafwise, family="observation", name="cast"):
         "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
     ] = param("the new dtype")
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
-        convert = Affine(self.dtype, refuses_nan=np.dtype(self.dtype).kind != "f")
-        return convert.image(leaf), convert
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        convert = clipper(leaf.dtype, self.dtype, refuses_nan=np.dtype(self.dtype).kind != "f")
+        return convert.image(leaf), convert.apply
 
 
 class Clip(Leafwise, family="observation", name="clip"):
@@ -63,9 +63,11 @@ class Clip(Leafwise, family="observation", name="clip"):
         check_interval(self.low, self.high)
         self.interval = self.low, self.high
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
-        low, high = (self.low, self.high) if leaf.dtype.kind == "f" else (np.ceil(self.low), np.floor(self.high))
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        low, high = self.interval
+        if leaf.dtype.kind != "f":
+            low, high = np.ceil(low), np.floor(high)
         if low > high:
             raise ConfigError(f"no whole number lies between {self.low:g} and {self.high:g}. Put a cast before it.")
-        convert = Affine(leaf.dtype, low, high)
-        return convert.image(leaf), convert
+        convert = clipper(leaf.dtype, leaf.dtype, low, high)
+        return convert.image(leaf), convert.apply

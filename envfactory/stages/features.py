@@ -1,45 +1,66 @@
-"""Stages that add columns to an observation: the time, the last action and reward, the agent."""
+"""Stages that add to an observation: the time, the last action and reward, the agent."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import ConfigError, RowError
-from envfactory.jit import kernel
 from envfactory.spaces.flat import Columns, Flattener
-from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space, box, describe, dict_space
-from envfactory.stages.base import Context, Rows, Stage
+from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import param
+from envfactory.stages.rows import Rows
+from envfactory.stages.selection import Selection
 
 
-class _Appending(Stage):
-    def append(self, space: Space, added: Sequence[tuple[str, str, Any, Any]]) -> Space:
-        """Plan to flatten `space` and follow it with columns given as (name, kind, lows, highs)."""
-        self._flatten = Flattener(space, spare=sum(len(low) for _, _, low, _ in added))
-        self._start = start = self._flatten.width
-        self.layout = layout = list(self._flatten.layout)
-        for name, kind, low, _ in added:
-            layout.append(Columns(name, start, start + len(low), kind))
-            start += len(low)
+class _Feature(NamedTuple):
+    key: str
+    space: Space  # of a vector
+    parts: Sequence[tuple[str, int, str]]  # the name, width and kind of each run of its columns
+
+
+class _Adding(BuiltIn):
+    """Appends vectors to the flattened observation, or puts them beside it."""
+
+    def add(self, space: Space, features: Sequence[_Feature], flatten: bool) -> Space:
+        self._keys = [feature.key for feature in features]
+        self._flatten: Flattener | None = None
+        self._is_tuple, self._is_dict = isinstance(space, spaces.Tuple), isinstance(space, spaces.Dict)
+        if flatten:
+            return self._append(space, features)
+        if self._is_tuple:
+            return spaces.Tuple([*space.spaces, *(feature.space for feature in features)])
+        entries = space.spaces if self._is_dict else {"obs": space}
+        if taken := [key for key in self._keys if key in entries]:
+            raise ConfigError(f"key is {taken[0]}, which the observation already has. Choose another.")
+        return dict_space({**entries, **{feature.key: feature.space for feature in features}})
+
+    def _append(self, space: Space, features: Sequence[_Feature]) -> Space:
+        self._flatten = Flattener(space)
         self.fresh = True
-        flat = self._flatten.space
-        lows, highs = [low for _, _, low, _ in added], [high for _, _, _, high in added]
-        return box(np.concatenate([flat.low, *lows]), np.concatenate([flat.high, *highs]), np.float32)
+        self._is_flat = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32
+        layout, start = list(self._flatten.layout), self._flatten.width
+        for name, width, kind in (part for feature in features for part in feature.parts):
+            layout.append(Columns(name, start, start + width, kind))
+            start += width
+        self.layout = tuple(layout)
+        parts = [self._flatten.space, *(feature.space for feature in features)]
+        return box(np.concatenate([one.low for one in parts]), np.concatenate([one.high for one in parts]), np.float32)
+
+    def joined(self, values: Tree, features: Sequence[Array], library: Library) -> Tree:
+        if self._flatten:
+            flat = values if self._is_flat else self._flatten.apply(library, values)
+            return library.xp.concat([flat, *features], axis=1)
+        if self._is_tuple:
+            return (*values, *features)
+        return (values if self._is_dict else {"obs": values}) | dict(zip(self._keys, features, strict=True))
 
 
-class _Counting(_Appending):
-    def new_state(self, rows: int) -> Any:
-        return np.zeros(rows, np.int64)
-
-    def count(self, state: np.ndarray, rows: Rows) -> np.ndarray:
-        _count_steps(state, rows.index, steps := np.empty_like(rows.index))
-        return steps
-
-
-class TimeAware(_Counting, family="observation", name="time_aware"):
+class TimeAware(_Adding, family="observation", name="time_aware"):
     """Show the agent steps taken so far in the episode, 0 at reset.
 
     With `t` steps and a limit `T`: `t`, or `T - t` if `remaining`, divided by `T` if `normalize`. The limit is
@@ -56,37 +77,40 @@ class TimeAware(_Counting, family="observation", name="time_aware"):
     key: str = param("the name of the new entry", default="time")
     max_steps: int | None = param("the limit, where the env has none to read", default=None, least=1)
 
+    def step_limit(self, max_steps: int | None) -> int | None:
+        if self.normalize or self.remaining:
+            return self.max_steps or max_steps
+        return None
+
     def setup(self, space: Space, context: Context) -> Space:
         limit = self.max_steps or context.max_steps
         if limit is None and (self.normalize or self.remaining):
             raise ConfigError(
-                f"normalize and remaining need a step limit, and this env has none. Set {self.path}.max_steps, "
+                f"normalize and remaining need a step limit, and this env has none. Set {context.path}.max_steps, "
                 "or wrappers.time_limit.steps."
             )
         self._limit = min(limit or np.iinfo(np.int32).max, np.iinfo(np.int32).max)
-        high = 1 if self.normalize else self._limit
-        if self.flatten:
-            return self.append(space, [(self.key, "values", [0], [high])])
-        time = box(0, high, np.float32 if self.normalize else np.int32, (1,))
-        self._dtype, self._container = time.dtype, type(space)
-        if isinstance(space, spaces.Tuple):
-            return spaces.Tuple([*space.spaces, time])
-        entries = space.spaces if isinstance(space, spaces.Dict) else {"obs": space}
-        if self.key in entries:
-            raise ConfigError(f"key is {self.key}, which the observation already has. Choose another.")
-        return dict_space({**entries, self.key: time})
+        self._dtype = "float32" if self.normalize or self.flatten else "int32"
+        time = box(0, 1 if self.normalize else self._limit, self._dtype, (1,))
+        return self.add(space, [_Feature(self.key, time, [(self.key, 1, "values")])], self.flatten)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        out = self._flatten(values) if self.flatten else np.empty((len(rows.index), 1), self._dtype)
-        _tell_time(self.count(state, rows), self._limit, self.remaining, self.normalize, out)
-        if self.flatten:
-            return out
-        if issubclass(self._container, spaces.Tuple):
-            return (*values, out)
-        return (values if issubclass(self._container, spaces.Dict) else {"obs": values}) | {self.key: out}
+    def initial_state(self) -> dict[str, np.ndarray]:
+        return {"steps": np.array(0, np.int32)}
+
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library = rows.library
+        time = steps = state["steps"]
+        if self.remaining:
+            time = self._limit - time
+        if self.normalize:
+            time = library.cast(time, "float64") / self._limit
+        following = steps + library.cast(steps < self._limit, "int32")
+        return self.joined(values, [library.cast(time[:, None], self._dtype)], library), {"steps": following}
 
 
-class Previous(_Counting, family="observation", name="previous"):
+class Previous(_Adding, family="observation", name="previous"):
     """Append the policy's last action and the last raw reward to the flattened observation.
 
     A discrete action is one-hot. Both are zeros at reset. The action is shown as the policy gave it, before any
@@ -96,96 +120,110 @@ class Previous(_Counting, family="observation", name="previous"):
     action: bool = param("append the action", default=True)
     reward: bool = param("append the reward", default=True)
 
-    remembers = True
+    sees_last_step = True
 
     def setup(self, space: Space, context: Context) -> Space:
-        if context.action_space is None:
-            raise ConfigError("the global state has no action or reward of its own. Remove the stage.")
         if not (self.action or self.reward):
-            raise ConfigError(f"action and reward are both false. To switch it off, set {self.path}.enabled=false.")
-        added = []
+            raise ConfigError(f"action and reward are both false. To switch it off, set {context.path}.enabled=false.")
+        self.needs_action, features = self.action, []
         if self.action:
-            self._actions, self._flatten_action = nest_of(context.action_space), Flattener(context.action_space)
-            for part in self._flatten_action.layout:
-                low, high = (0, 1) if part.kind == "one-hot" else (-np.inf, np.inf)
-                name = "action" if part.name == "observation" else f"action.{part.name}"
-                width = part.stop - part.start
-                added.append((f"previous {name}", part.kind, [low] * width, [high] * width))
+            self._flatten_action = Flattener(context.action_space)
+            features.append(_action_feature(self._flatten_action.layout))
         if self.reward:
-            added.append(("previous reward", "values", [-np.inf], [np.inf]))
-        return self.append(space, added)
+            reward = box(-np.inf, np.inf, np.float32, (1,))
+            features.append(_Feature("previous_reward", reward, [("previous reward", 1, "values")]))
+        return self.add(space, features, True)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        out = self._flatten(values)
-        later = self.count(state, rows).nonzero()[0]
-        if self.action and len(later):
+    def initial_state(self) -> dict[str, np.ndarray]:
+        return {"started": np.array(False)}
+
+    def memory(self) -> float:
+        return 1
+
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library, started, features = rows.library, state["started"], []
+        if self.action:
             try:
-                action = self._flatten_action(self._actions.take(rows.action, later))
+                features.append(self._flatten_action.apply(library, rows.action))
             except RowError as error:
-                raise RowError(later[error.entry], f"{error.problem}. It is the last action") from None
-            out[later, self._start : self._start + action.shape[1]] = action
+                raise RowError(error.entry, f"{error.problem}. It is the last action") from None
         if self.reward:
-            out[later, -1] = rows.reward[later]
-        return out
+            features.append(library.cast(rows.reward[:, None], "float32"))
+        features = [library.zero_unless(started, feature) for feature in features]
+        return self.joined(values, features, library), {"started": started | ~started}
 
 
-class AgentId(_Appending, family="observation", name="agent_id"):
+def _action_feature(layout: Sequence[Columns]) -> _Feature:
+    parts = [
+        ("previous action" + ("" if one.name == "observation" else f".{one.name}"), one.stop - one.start, one.kind)
+        for one in layout
+    ]
+    one_hot = np.repeat([kind == "one-hot" for _, _, kind in parts], [width for _, width, _ in parts])
+    space = box(np.where(one_hot, 0, -np.inf), np.where(one_hot, 1, np.inf), np.float32)
+    return _Feature("previous_action", space, parts)
+
+
+class AgentId(_Adding, family="observation", name="agent_id"):
     """Append a one-hot of the agent's place in `possible_agents` to the flattened observation."""
 
+    depends_on_agent = True
+
     def setup(self, space: Space, context: Context) -> Space:
-        count = _count_agents(context)
-        return self.append(space, [("agent", "agent id", [0] * count, [1] * count)])
+        count = count_agents(context)
+        self._one_hot, self._first_leaf = Flattener(spaces.Discrete(count)), first_leaf(space)
+        return self.add(space, [_Feature("agent_id", self._one_hot.space, [("agent", count, "agent id")])], True)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        out = self._flatten(values)
-        _mark_agents(rows.agent, rows.index, self._start, out)
-        return out
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library, agent = rows.library, rows.agent
+        if not library.host:  # one place may stand for all rows
+            agent = agent + library.cast(zero_for_each_row(library, self._first_leaf.pick(values)[0]), "int64")
+        return self.joined(values, [self._one_hot.apply(library, agent)], library), state
 
 
-class Pad(_Appending, family="observation", name="pad"):
+class Pad(_Adding, family="observation", name="pad"):
     """Pad each agent's vector with zeros to the width of the widest.
 
     All padded agents then declare the same float32 space, so one policy can serve them.
     """
 
     def setup(self, space: Space, context: Context) -> Space:
-        _count_agents(context)
+        count_agents(context)
         for peer in context.peers:
             if not isinstance(peer, spaces.Box) or len(peer.shape) != 1:
                 raise ConfigError(f"needs vectors, but an agent's space is {describe(peer)}. Put flatten before it.")
         widest = max(peer.shape[0] for peer in context.peers)
-        missing = [0] * (widest - space.shape[0])
-        self.append(space, [("padding", "padding", missing, missing)] if missing else [])
+        self._zeros = np.zeros(widest - space.shape[0], np.float32)
+        parts = [("padding", len(self._zeros), "padding")] if len(self._zeros) else []
+        self.add(space, [_Feature("padding", box(self._zeros, self._zeros, np.float32), parts)], True)
+        self._pads = bool(parts)
         lows = [np.pad(peer.low, (0, widest - peer.shape[0])) for peer in context.peers]
         highs = [np.pad(peer.high, (0, widest - peer.shape[0])) for peer in context.peers]
         return box(np.min(lows, axis=0), np.max(highs, axis=0), np.float32)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return self._flatten(values)
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library, padding = rows.library, []
+        if self._pads:
+            zeros = library.cast(zero_for_each_row(library, values), "float32")
+            padding.append(zeros[:, None] + library.constant(self._zeros))
+        return self.joined(values, padding, library), state
 
 
-def _count_agents(context: Context) -> int:
+def first_leaf(space: Space) -> Selection:
+    return Selection(space, None, lambda leaf: math.prod(leaf.shape) > 0, "numbers")
+
+
+def zero_for_each_row(library: Library, batch: Array) -> Array:
+    """A graph with a free batch axis has no number of rows to ask for."""
+    return library.xp.zeros_like(batch[(slice(None),) + (0,) * (batch.ndim - 1)])
+
+
+def count_agents(context: Context) -> int:
     if not context.agents:
         raise ConfigError("is for the agents of a multi-agent env, and there are none here. Remove the stage.")
     return len(context.agents)
-
-
-@kernel
-def _count_steps(seen: np.ndarray, index: np.ndarray, steps: np.ndarray) -> None:
-    """For each entry, how many observations its row had before it."""
-    for entry in range(len(index)):
-        steps[entry] = seen[index[entry]]
-        seen[index[entry]] += 1
-
-
-@kernel
-def _tell_time(steps: np.ndarray, limit: int, remaining: bool, normalize: bool, out: np.ndarray) -> None:
-    for entry in range(len(steps)):
-        time = limit - min(steps[entry], limit) if remaining else min(steps[entry], limit)
-        out[entry, -1] = time / limit if normalize else time
-
-
-@kernel
-def _mark_agents(agent: np.ndarray, index: np.ndarray, start: int, out: np.ndarray) -> None:
-    for entry in range(len(index)):
-        out[entry, start + agent[index[entry]]] = 1

@@ -1,84 +1,86 @@
-"""Stages that show earlier observations of the same episode."""
+"""Stages that show earlier values of the same episode."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from envfactory import limits
+from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import ConfigError
-from envfactory.jit import kernel
-from envfactory.spaces.structure import Space, bounds, row_bytes, with_bounds
-from envfactory.stages.base import Context, Rows, Stage
+from envfactory.jit import Kernel, helper
+from envfactory.spaces.structure import Space, bounds, dotted, row_bytes, with_bounds
+from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import param
+from envfactory.stages.rows import Rows
 from envfactory.stages.selection import Selection
 
 
-class _Window:
-    """The last `depth` values of one leaf, of which the oldest `shown` are given out."""
+class Window:
+    """The last `depth` values of one leaf, oldest first. Without `padding`, the first stands for those before it."""
 
-    def __init__(self, leaf: Space, depth: int, shown: int, padding: float | None) -> None:
-        self._leaf, self._depth, self._shown = leaf, depth, shown
+    def __init__(self, leaf: Space, depth: int, padding: np.ndarray | None) -> None:
+        self._repeats_first = padding is None
         self.low, self.high = bounds(leaf)
-        self._bytes = row_bytes(leaf)
-        # Kernels move plain words, so a few compiled versions serve every dtype.
-        self._word = np.dtype(f"u{math.gcd(self._bytes, 8)}")
-        self._padding = np.empty(0, self._word)
-        if padding is not None:
-            with np.errstate(all="ignore"):
-                value = np.array(padding).astype(leaf.dtype)
-            if value != padding and (leaf.dtype.kind != "f" or np.isinf(value)):
-                raise ConfigError(f"padding is {padding:g}, which {leaf.dtype} can't hold. Choose one that it can.")
-            self._padding = np.full(leaf.shape, value).ravel().view(self._word)
-            self.low, self.high = np.asarray(np.minimum(self.low, value)), np.asarray(np.maximum(self.high, value))
+        if padding is None:
+            padding = np.zeros((), leaf.dtype)
+        else:
+            self.low, self.high = np.asarray(np.minimum(self.low, padding)), np.asarray(np.maximum(self.high, padding))
+        self._padding, self._shape = padding, (depth, *leaf.shape)
+        # The kernel moves plain words, so a few compiled versions serve every dtype.
+        self._word, self._kernel = np.dtype(f"u{math.gcd(row_bytes(leaf), 8)}"), Kernel(_slide)
 
-    def new_ring(self, rows: int) -> np.ndarray:
-        return np.empty((rows, self._depth, self._bytes // self._word.itemsize), self._word)
+    def empty(self) -> np.ndarray:
+        return np.broadcast_to(self._padding, self._shape)
 
-    def push(self, batch: np.ndarray, index: np.ndarray, ring: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        out = np.empty((len(index), self._shown, *self._leaf.shape), self._leaf.dtype)
-        _slide(batch.ravel().view(self._word), index, ring, seen, self._padding, out.ravel().view(self._word))
-        return out
+    def push(self, library: Library, frames: Array, started: Array, batch: Array) -> Array:
+        if library.kernels:
+            out, word = np.empty(frames.shape, frames.dtype), self._word
+            words = frames.ravel().view(word), batch.ravel().view(word), out.ravel().view(word)
+            self._kernel.call(*words, np.ascontiguousarray(started), self._repeats_first)
+            return out
+        newest = batch[:, None, ...]
+        if self._repeats_first:
+            frames = library.where(started, frames, newest)
+        return library.xp.concat([frames[:, 1:, ...], newest], axis=1)
 
 
-class _Windowed(Stage):
+class Windowed(BuiltIn):
     selects_keys = True
 
-    def open_windows(self, space: Space, context: Context, depth: int, shown: int, padding: float | None) -> None:
-        self._selection = Selection(space, context.keys, lambda leaf: True, "numbers")
-        values = sum(math.prod(leaf.shape) for leaf in self._selection.leaves)
+    def open_windows(self, space: Space, context: Context, depth: int) -> None:
+        self.selection, self._depth = Selection(space, context.keys, lambda leaf: True, "numbers"), depth
+        values = sum(math.prod(leaf.shape) for leaf in self.selection.leaves)
         limits.check_observation_size(depth * values, f"Keep fewer than {depth:,} steps.")
-        self._windows = self._selection.each(lambda leaf: _Window(leaf, depth, shown, padding))
-        self._state_bytes = depth * sum(map(row_bytes, self._selection.leaves))
-        self.fresh = self._selection.whole
+        self.windows = self.selection.each(lambda leaf: Window(leaf, depth, self.padding_of(leaf)))
+        self._names = [dotted(("frames", *path)) for path in self.selection.paths]
 
-    def arrange(self, frames: np.ndarray) -> np.ndarray:
-        """From (rows, frames, *shape) to the stage's output."""
+    def padding_of(self, leaf: Space) -> np.ndarray | None:
         raise NotImplementedError
 
-    def new_state(self, rows: int) -> Any:
-        return [(window.new_ring(rows), np.zeros(rows, np.int64)) for window in self._windows]
+    def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
+        """From (rows, depth, *shape) to the stage's output."""
+        raise NotImplementedError
 
-    def restart(self, state: Any, index: np.ndarray) -> None:
-        for _, seen in state:
-            seen[index] = 0
+    def initial_state(self) -> dict[str, np.ndarray]:
+        frames = {name: window.empty() for name, window in zip(self._names, self.windows, strict=True)}
+        return frames | {"started": np.array(False)}
 
-    def needs_history(self) -> bool:
-        return True
+    def memory(self) -> float:
+        return self._depth - 1
 
-    def state_bytes(self) -> int:
-        return self._state_bytes
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library, started, shown = rows.library, state["started"], []
+        new = {**state, "started": started | ~started}
+        for name, window, batch in zip(self._names, self.windows, self.selection.pick(values), strict=True):
+            new[name] = window.push(library, state[name], started, batch)
+            shown.append(self.show(new[name], state, library))
+        return self.selection.replace(values, shown), new
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        if self._selection.lone:
-            return self.arrange(self._windows[0].push(values, rows.index, *state[0]))
-        parts = zip(self._windows, self._selection.pick(values), state, strict=True)
-        return self._selection.replace(
-            values, [self.arrange(window.push(leaf, rows.index, *kept)) for window, leaf, kept in parts]
-        )
 
-
-class FrameStack(_Windowed, family="observation", name="frame_stack"):
+class FrameStack(Windowed, family="observation", name="frame_stack"):
     """Show the last `size` observations, oldest first.
 
     A nest is stacked leaf by leaf, and a scalar leaf always gains a new axis. Padding widens the declared space.
@@ -91,34 +93,45 @@ class FrameStack(_Windowed, family="observation", name="frame_stack"):
     axis: Literal["new"] | int = param("a new leading axis, or an axis to join along", default="new")
 
     def setup(self, space: Space, context: Context) -> Space:
-        padding = {"reset": None, "zero": 0.0}[self.padding] if isinstance(self.padding, str) else self.padding
-        self.open_windows(space, context, self.size, self.size, padding)
-        self._selection.each(self._check_axis)
-        pairs = zip(self._selection.leaves, self._windows, strict=True)
-        return self._selection.space(
+        self.open_windows(space, context, self.size)
+        self.selection.each(self._check_axis)
+        pairs = zip(self.selection.leaves, self.windows, strict=True)
+        return self.selection.space(
             with_bounds(leaf, self.repeated(one.low), self.repeated(one.high)) for leaf, one in pairs
         )
 
+    def padding_of(self, leaf: Space) -> np.ndarray | None:
+        if self.padding == "reset":
+            return None
+        padding = 0.0 if self.padding == "zero" else self.padding
+        with np.errstate(all="ignore"):
+            value = np.array(padding).astype(leaf.dtype)
+        if value != padding and (leaf.dtype.kind != "f" or np.isinf(value)):
+            raise ConfigError(f"padding is {padding:g}, which {leaf.dtype} can't hold. Choose one that it can.")
+        return value
+
     def repeated(self, frame: np.ndarray) -> np.ndarray:
         """One row's output if every frame were this one."""
-        return self.arrange(np.broadcast_to(frame, (1, self.size, *frame.shape)))[0]
+        return self.show(np.broadcast_to(frame, (1, self._depth, *frame.shape)), {}, Library())[0]
 
     def _check_axis(self, leaf: Space) -> None:
         axes = len(leaf.shape)
         if self.axis != "new" and axes and not -axes <= self.axis < axes:
             raise ConfigError(f"axis is {self.axis}; give one from {-axes} to {axes - 1}, or new.")
 
-    def arrange(self, frames: np.ndarray) -> np.ndarray:
+    def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
         if self.axis == "new" or frames.ndim == 2:
             return frames
         shape = list(frames.shape[2:])
         axis = self.axis % len(shape)
         shape[axis] *= self.size
-        moved = np.moveaxis(frames, 1, axis + 1) if axis else frames
-        return np.ascontiguousarray(moved.reshape(len(frames), *shape))
+        if axis:
+            order = (0, *range(2, axis + 2), 1, *range(axis + 2, frames.ndim))
+            frames = library.xp.permute_dims(frames, order)
+        return library.xp.reshape(frames, (-1, *shape))
 
 
-class Delay(_Windowed, family="observation", name="delay"):
+class Delay(Windowed, family="observation", name="delay"):
     """Show the observation of `steps` steps ago, and zeros until there is one.
 
     The zeros widen the declared space.
@@ -127,35 +140,31 @@ class Delay(_Windowed, family="observation", name="delay"):
     steps: int = param("how late observations arrive", least=0)
 
     def setup(self, space: Space, context: Context) -> Space:
-        self.open_windows(space, context, self.steps + 1, 1, 0.0 if self.steps else None)
-        pairs = zip(self._selection.leaves, self._windows, strict=True)
-        return self._selection.space(with_bounds(leaf, window.low, window.high) for leaf, window in pairs)
+        self.open_windows(space, context, self.steps + 1)
+        pairs = zip(self.selection.leaves, self.windows, strict=True)
+        return self.selection.space(with_bounds(leaf, window.low, window.high) for leaf, window in pairs)
 
-    def arrange(self, frames: np.ndarray) -> np.ndarray:
-        return frames[:, 0]
+    def padding_of(self, leaf: Space) -> np.ndarray | None:
+        return np.zeros((), leaf.dtype) if self._depth > 1 else None
 
-
-@kernel
-def _slide(
-    values: np.ndarray, index: np.ndarray, ring: np.ndarray, seen: np.ndarray, padding: np.ndarray, out: np.ndarray
-) -> None:
-    """`values` and `out` are flat. An empty `padding` repeats the episode's first value."""
-    _, depth, width = ring.shape
-    if width == 0:
-        return
-    shown = len(out) // len(values)
-    for entry in range(len(index)):
-        row = index[entry]
-        step = seen[row]
-        seen[row] = step + 1
-        _copy(values[entry * width :], ring[row, step % depth], width)
-        for frame in range(shown):
-            time = step - (depth - 1) + frame
-            source = padding if time < 0 and len(padding) else ring[row, max(time, 0) % depth]
-            _copy(source, out[(entry * shown + frame) * width :], width)
+    def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
+        return frames[:, 0, ...]
 
 
-@kernel
+def _slide(frames: np.ndarray, values: np.ndarray, out: np.ndarray, started: np.ndarray, repeats_first: bool) -> None:
+    """The first three are flat."""
+    width, span = len(values) // max(len(started), 1), len(out) // max(len(started), 1)
+    for row in range(len(started)):
+        newest, target = values[row * width :], out[row * span :]
+        if started[row] or not repeats_first:
+            _copy(frames[row * span + width :], target, span - width)
+            _copy(newest, target[span - width :], width)
+        else:
+            for start in range(0, span, max(width, 1)):
+                _copy(newest, target[start:], width)
+
+
+@helper
 def _copy(source: np.ndarray, target: np.ndarray, count: int) -> None:
     for i in range(count):  # much faster in Numba than assigning a slice
         target[i] = source[i]

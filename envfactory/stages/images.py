@@ -2,19 +2,20 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from envfactory import limits
+from envfactory.arrays import Array, Library
 from envfactory.errors import ConfigError
-from envfactory.jit import kernel
+from envfactory.jit import Kernel
 from envfactory.spaces.structure import Space, box, rearranged
 from envfactory.stages.params import format_value, param
 from envfactory.stages.selection import LeafMap, Leafwise
 
 _IMAGE_DTYPES = (np.uint8, np.float32, np.float64)
+_RED, _GREEN, _BLUE = 9798, 19235, 3735  # out of 2**15
 
 
 def _is_image(leaf: Space) -> bool:
@@ -40,18 +41,29 @@ class Grayscale(Leafwise, family="observation", name="grayscale"):
     def accepts(self, leaf: Space) -> bool:
         return _is_image(leaf) and len(leaf.shape) >= 3 and leaf.shape[-1] == 3
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         space, low, high = _blended(leaf, leaf.shape[:-1] + (1,) * self.keep_dim)
-        return space, partial(_gray, space.shape, low, high)
+        if leaf.dtype == np.uint8:
+            return space, partial(_gray_of_bytes, space.shape)
+        return space, partial(_gray_of_floats, space.shape, low, high, leaf.dtype.name)
 
 
-def _gray(shape: tuple[int, ...], low: float, high: float, batch: np.ndarray) -> np.ndarray:
-    out = np.empty((len(batch), *shape), batch.dtype)
-    if batch.itemsize == 1:
-        _gray_bytes(batch.ravel(), out.ravel())
-    else:
-        _gray_floats(batch.ravel(), low, high, out.ravel())
-    return out
+def _gray_of_bytes(shape: tuple[int, ...], library: Library, batch: Array) -> Array:
+    if library.kernels:
+        out = np.empty((len(batch), *shape), np.uint8)
+        _GRAY.call(batch.ravel(), out.ravel())
+        return out
+    rgb = library.cast(batch, "int32")
+    gray = (rgb[..., 0] * _RED + rgb[..., 1] * _GREEN + rgb[..., 2] * _BLUE + 2**14) >> 15
+    return library.xp.reshape(library.cast(gray, "uint8"), (-1, *shape))
+
+
+def _gray_of_floats(
+    shape: tuple[int, ...], low: float, high: float, dtype: str, library: Library, batch: Array
+) -> Array:
+    rgb = library.cast(batch, "float64")
+    gray = library.xp.clip(0.299 * rgb[..., 0] + 0.587 * rgb[..., 1] + 0.114 * rgb[..., 2], low, high)
+    return library.xp.reshape(library.cast(gray, dtype), (-1, *shape))
 
 
 class Resize(Leafwise, family="observation", name="resize"):
@@ -71,32 +83,60 @@ class Resize(Leafwise, family="observation", name="resize"):
     def accepts(self, leaf: Space) -> bool:
         return _is_image(leaf) and len(leaf.shape) in (2, 3)
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
-        height, width, channels = (*leaf.shape, 1)[:3]
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        height, _, channels = (*leaf.shape, 1)[:3]
         if channels > max(height, 4):
             raise ConfigError("its channels seem to come first. Put resize before frame_stack and transpose.")
         limits.check_observation_size(
             math.prod(self.shape) * channels, f"Choose a shape below {format_value(self.shape)}."
         )
-        space, low, high = _blended(leaf, self.shape + leaf.shape[2:])
-        shrinks = self.shape[0] <= height and self.shape[1] <= width
-        precision = np.result_type(leaf.dtype, np.float32)
-        rows, row_weights = _taps(height, self.shape[0], shrinks)
-        columns, column_weights = _taps(width, self.shape[1], shrinks)
+        resampler = _Resampler(leaf, self.shape)
+        return resampler.space, resampler.apply
+
+
+class _Resampler:
+    """Blends the lines of an image, and then the columns of the result."""
+
+    def __init__(self, leaf: Space, shape: tuple[int, ...]) -> None:
+        height, width, channels = (*leaf.shape, 1)[:3]
+        self.space, self._low, self._high = _blended(leaf, shape + leaf.shape[2:])
+        self._lines, self._shape = (-1, height, width * channels), self.space.shape
+        self._dtype, self._precision = leaf.dtype.name, np.result_type(leaf.dtype, np.float32).name
+        self._rounding = 0.5 if leaf.dtype == np.uint8 else 0.0
+        shrinks = shape[0] <= height and shape[1] <= width
+        self._rows, row_weights = _taps(height, shape[0], shrinks)
+        columns, column_weights = _taps(width, shape[1], shrinks)
         # Within a line, the channels of a pixel are neighbouring columns.
-        columns = (columns[:, :, None] * channels + np.arange(channels)).reshape(len(columns), -1)
-        column_weights = column_weights.repeat(channels, axis=1)
-        tables = rows, row_weights.astype(precision), columns.astype(np.uint32), column_weights.astype(precision)
-        rounding = precision.type(0.5 if leaf.dtype == np.uint8 else 0)
-        return space, partial(_resize, space.shape, (*tables, precision.type(low), precision.type(high), rounding))
+        self._columns = (columns[:, :, None] * channels + np.arange(channels)).reshape(len(columns), -1)
+        self._row_weights = row_weights.astype(self._precision)
+        self._column_weights = column_weights.repeat(channels, axis=1).astype(self._precision)
+        self._kernel, self._unsigned_columns = Kernel(_resample), self._columns.astype(np.uint32)
 
+    def apply(self, library: Library, batch: Array) -> Array:
+        xp = library.xp
+        images = xp.reshape(batch, self._lines)
+        if library.kernels:
+            return self._with_kernel(np.ascontiguousarray(images))
+        lines = self._blend(library, images, self._rows, self._row_weights[:, :, None], axis=1)
+        blended = self._blend(library, lines, self._columns, self._column_weights, axis=2)
+        held = xp.clip(blended + self._rounding, self._low, self._high)
+        return xp.reshape(library.cast(held, self._dtype), (-1, *self._shape))
 
-def _resize(shape: tuple[int, ...], settings: tuple[Any, ...], batch: np.ndarray) -> np.ndarray:
-    out = np.empty((len(batch), *shape), batch.dtype)
-    images, resized = batch.reshape(*batch.shape[:2], -1), out.reshape(*out.shape[:2], -1)
-    line, narrow = (np.empty(one.shape[2], settings[1].dtype) for one in (images, resized))
-    _resample(images, *settings, line, narrow, resized)
-    return out
+    def _blend(self, library: Library, images: Array, places: np.ndarray, weights: np.ndarray, axis: int) -> Array:
+        total = 0.0
+        for tap in range(places.shape[0]):
+            source = library.xp.take(images, library.constant(places[tap]), axis=axis)
+            total = total + library.cast(source, self._precision) * library.constant(weights[tap])
+        return total
+
+    def _with_kernel(self, images: np.ndarray) -> np.ndarray:
+        out = np.empty((len(images), *self._shape), images.dtype)
+        resized, number = out.reshape(*out.shape[:2], -1), self._row_weights.dtype.type
+        line, narrow = np.empty(images.shape[2], number), np.empty(resized.shape[2], number)
+        taps = self._rows, self._row_weights, self._unsigned_columns, self._column_weights
+        ends = number(self._low), number(self._high), number(self._rounding)
+        self._kernel.call(images, *taps, *ends, line, narrow, resized)
+        return out
 
 
 def _taps(old: int, new: int, shrinks: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -129,30 +169,24 @@ class Transpose(Leafwise, family="observation", name="transpose"):
     def accepts(self, leaf: Space) -> bool:
         return isinstance(leaf, spaces.Box) and len(leaf.shape) == len(self.axes)
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         order = (0, *(axis % len(self.axes) + 1 for axis in self.axes))
         return rearranged(leaf, lambda bound: bound.transpose(self.axes)), partial(_transpose, order)
 
 
-def _transpose(order: tuple[int, ...], batch: np.ndarray) -> np.ndarray:
-    return batch.transpose(order).copy()
+def _transpose(order: tuple[int, ...], library: Library, batch: Array) -> Array:
+    return library.copy(library.xp.permute_dims(batch, order))
 
 
-@kernel
 def _gray_bytes(rgb: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         red, green, blue = np.int32(rgb[3 * i]), np.int32(rgb[3 * i + 1]), np.int32(rgb[3 * i + 2])
-        out[i] = np.int32(red * 9798 + green * 19235 + blue * 3735 + 16384) >> 15
+        out[i] = np.int32(red * _RED + green * _GREEN + blue * _BLUE + 2**14) >> 15
 
 
-@kernel
-def _gray_floats(rgb: np.ndarray, low: float, high: float, out: np.ndarray) -> None:
-    for i in range(len(out)):
-        gray = 0.299 * rgb[3 * i] + 0.587 * rgb[3 * i + 1] + 0.114 * rgb[3 * i + 2]
-        out[i] = low if gray < low else high if gray > high else gray
+_GRAY = Kernel(_gray_bytes)
 
 
-@kernel
 def _resample(
     images: np.ndarray,
     rows: np.ndarray,

@@ -1,56 +1,116 @@
-"""Stages that keep running statistics."""
+"""Stages that keep a running mean and variance."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
-from numpy import empty
+from numpy import ascontiguousarray, empty
 
+from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import ConfigError, RowError
-from envfactory.jit import Pinned
-from envfactory.spaces.nest import FLOAT32, as_matrix
+from envfactory.jit import Kernel
+from envfactory.spaces.nest import FLOAT32
 from envfactory.spaces.structure import ACTION_MASK, Space, box
-from envfactory.stages import moments
-from envfactory.stages.base import Context, Rows, Stage
-from envfactory.stages.moments import LARGEST, Moments, split_block, workspace
+from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.moment_kernels import LARGEST, scale_rewards, scratch_for, standardize
 from envfactory.stages.params import param
+from envfactory.stages.rows import Rows
 from envfactory.stages.selection import Selection
 
+Moments = dict[str, np.ndarray]
 
-class Statistical(Stage):
+
+def as_matrix(library: Library, batches: Sequence[Array]) -> Array:
+    """The leaves side by side, so that a row is counted whole or not at all."""
+    xp = library.xp
+    if len(batches) == 1 and batches[0].ndim == 2:
+        return batches[0]
+    sizes = [math.prod(batch.shape[1:]) for batch in batches]
+    matrices = [xp.reshape(batch, (-1, size)) for batch, size in zip(batches, sizes, strict=True) if size]
+    if len(matrices) == 1:
+        return matrices[0]
+    return xp.concat([library.cast(matrix, "float64") for matrix in matrices], axis=1)
+
+
+def is_finite(library: Library, values: Array) -> Array:
+    """A number whose square would overflow counts as infinite."""
+    xp = library.xp
+    if values.dtype == xp.float32 and library.real != xp.float32:
+        return xp.abs(values) < math.inf
+    return xp.abs(library.cast(values, "float64")) < (1e18 if library.real == xp.float32 else LARGEST)
+
+
+def finite_rows(batches: Sequence[Array], rows: Rows, fix: str | None) -> Array:
+    """Which rows hold only finite numbers. With a `fix` to offer, the host refuses any other."""
+    x = as_matrix(rows.library, batches)
+    finite = is_finite(rows.library, x)
+    if fix and rows.library.host and not finite.all():
+        entry, column = np.argwhere(~finite)[0]
+        raise RowError(entry, f"holds {x[entry, column]} in column {column}. The statistics are unchanged. {fix}")
+    return rows.xp.all(finite, axis=1)
+
+
+class Statistical(BuiltIn):
     clip: float | None = param(
         "the largest magnitude to emit; null does not clip", default=10.0, least=0, infinite=True
     )
     epsilon: float = param("added to the variance", default=1e-8, least=0)
     shared: bool = param("pool the agents of a group; false gives each agent its own statistics", default=True)
 
-    learning = True
+    has_kernel = True
 
-    def open_moments(self, width: int, prior_count: float) -> None:
+    def open_moments(self, context: Context, shape: tuple[int, ...], prior_count: float) -> None:
         if self.clip == 0:
             raise ConfigError(
-                f"clip is 0, which would make every output 0. For no clipping, set {self.path}.clip=null."
+                f"clip is 0, which would make every output 0. For no clipping, set {context.path}.clip=null."
             )
-        self.moments = Moments(width, prior_count)
-        self._clip = math.inf if self.clip is None else self.clip
+        self._path, self._clip = context.path, math.inf if self.clip is None else self.clip
+        self._prior = {"count": np.array(prior_count), "mean": np.zeros(shape), "var": np.ones(shape)}
+        self._scratch = scratch_for(math.prod(shape))
 
-    def shaped(self, columns: np.ndarray) -> Any:
-        """One number per column, nested as this stage's input is."""
-        raise NotImplementedError
+    def initial_statistics(self) -> Moments:
+        return self._prior
 
-    def statistics(self) -> dict[str, Any]:
-        count, mean, variance = split_block(self.moments.snapshot()[0])
-        return {"count": count, "mean": self.shaped(mean), "var": self.shaped(variance)}
+    def add(self, x: Array, present: Array, moments: NamedArrays, library: Library) -> NamedArrays:
+        """Squares are taken about the new mean, which keeps them small however far the data lies from 0."""
+        xp, mean, zero = library.xp, moments["mean"], library.constant(_ZERO)
+        gaps = xp.where(present, x - mean, zero)
+        count = moments["count"] + xp.sum(library.cast(present, "float64"))
+        divisor = xp.maximum(count, library.constant(_TINY))
+        move = xp.sum(gaps, axis=0) / divisor
+        gaps = xp.where(present, gaps - move, zero)
+        squares = (moments["var"] + move * move) * moments["count"] + xp.sum(gaps * gaps, axis=0)
+        return {"count": count, "mean": mean + move, "var": squares / divisor}
+
+    def divide(self, x: Array, moments: NamedArrays, library: Library) -> Array:
+        deviation = library.xp.sqrt(moments["var"] + self.epsilon)
+        if self.epsilon < _TINY_FLOAT:
+            deviation = library.xp.where(deviation > 0, deviation, library.xp.ones_like(deviation))
+        return x / deviation
+
+    def held(self, y: Array, library: Library) -> Array:
+        if self._clip == math.inf:
+            return y
+        return library.xp.clip(y, -self._clip, self._clip)
+
+    def merge(self, one: Moments, other: Moments) -> Moments:
+        """Chan, Golub and LeVeque's pairwise update."""
+        count, gap = one["count"] + other["count"], other["mean"] - one["mean"]
+        old, new = one["count"] / count, other["count"] / count
+        return {"mean": one["mean"] + gap * new, "var": one["var"] * old + other["var"] * new + gap * gap * (old * new)}
+
+    def subtract(self, whole: Moments, part: Moments) -> Moments:
+        rest = self.merge(whole, part | {"count": -part["count"]})
+        return {"mean": rest["mean"], "var": np.maximum(rest["var"], 0)}
+
+    def are_possible(self, statistics: Moments) -> bool:
+        return all(np.isfinite(array).all() for array in statistics.values()) and not (statistics["var"] < 0).any()
 
 
-def _refusal(values: np.ndarray, fix: str) -> RowError:
-    entry, column = np.argwhere(_unusable(values))[0]
-    return RowError(entry, f"holds {values[entry, column]} in column {column}. The statistics are unchanged. {fix}")
-
-
-def _unusable(values: np.ndarray) -> np.ndarray:
-    return ~(np.abs(values.astype(np.float64)) < LARGEST)
+_TINY_FLOAT = 1e-30  # above 0 even in float32
+_ZERO, _TINY = np.array(0.0), np.array(_TINY_FLOAT)
 
 
 class MeanStd(Statistical, family="observation", name="mean_std"):
@@ -75,53 +135,84 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
     def setup(self, space: Space, context: Context) -> Space:
         if ACTION_MASK in (context.keys or ()):
             raise ConfigError(f"an {ACTION_MASK} must stay zeros and ones. Take it out of keys.")
-        self.selection = Selection(space, context.keys, lambda leaf: isinstance(leaf, spaces.Box), "a Box")
+        self.selection = Selection(space, context.keys, _has_values, "a Box")
         self._shapes = [leaf.shape for leaf in self.selection.leaves]
         stops = np.cumsum([math.prod(shape) for shape in self._shapes]).tolist()
-        self._columns = list(map(slice, [0, *stops], stops))
-        self.open_moments(stops[-1], self.prior_count)
-        self.round_inputs(False)
-        self._kernel = Pinned(moments.standardize)
-        self.fresh = self.selection.whole
-        self._is_vector = self.selection.lone and len(space.shape) == 1 and space.dtype != np.float16
+        self._columns = list(zip([0, *stops], stops, strict=False))
+        self.open_moments(context, (stops[-1],), self.prior_count)
+        self.fresh, self._kernel = self.selection.whole, Kernel(standardize)
+        self.has_kernel = all(leaf.dtype != np.float16 for leaf in self.selection.leaves)
+        self._is_vector = self.selection.lone and len(space.shape) == 1
         return self.selection.space(box(-self._clip, self._clip, np.float32, shape) for shape in self._shapes)
 
-    def round_inputs(self, rounds: bool) -> None:
-        """Take each value as the nearest float32, and so save the stage before from making a copy that does."""
-        self._rounds = rounds
-        self._work = workspace(self.moments.width, self.center, self.scale, self.epsilon, self._clip, rounds)
+    def usable(self, values: Tree, rows: Rows) -> Array:
+        fix = f"Mend the env, or set {self._path}.nonfinite=skip." if self.nonfinite == "error" else None
+        return finite_rows(self.selection.pick(values), rows, fix)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        if self._is_vector:
-            x = values
-        else:  # all leaves as one matrix, so that a row is counted whole or not at all
-            matrices = [as_matrix(leaf) for leaf in self.selection.pick(values)]
-            x = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=1, dtype=np.float64)
-        learn = self.learning if rows.learn is None else rows.learn
+    def update(self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
+        return self.add(self._floats(values, rows.library), rows.present[:, None], statistics, rows.library)
+
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library = rows.library
+        y = x = self._floats(values, library)
+        if self.center:
+            y = y - statistics["mean"]
+        if self.scale:
+            y = self.divide(y, statistics, library)
+        y = self.held(y, library)
+        if self.nonfinite == "skip":
+            y = library.xp.where(is_finite(library, x), y, library.xp.zeros_like(y))
+        return self._unpack(values, library.xp.astype(y, library.xp.float32), library), state
+
+    def run_in_place(self, values: Tree, state: NamedArrays, statistics: Any, learn: bool, rows: Rows) -> Tree:
+        x = ascontiguousarray(values if self._is_vector else as_matrix(rows.library, self.selection.pick(values)))
         out = empty(x.shape, FLOAT32)
-        if not self._kernel.call(x, self.moments.live, learn, self._work, out):
-            self._skip_unusable(x, learn, out)
+        if not self._kernel.call(
+            x, statistics.blocks, learn, self.center, self.scale, self.epsilon, self._clip, self._scratch, out
+        ):
+            return None
+        return out if self._is_vector else self._unpack(values, out, rows.library)
+
+    def _floats(self, values: Tree, library: Library) -> Array:
+        x = as_matrix(library, self.selection.pick(values))
+        return x if x.dtype == library.xp.float32 else library.cast(x, "float64")  # float32 is widened as it is used
+
+    def _unpack(self, values: Tree, matrix: Array, library: Library) -> Tree:
         if self._is_vector:
-            return out
+            return matrix
         parts = zip(self._columns, self._shapes, strict=True)
-        return self.selection.replace(
-            values, [np.ascontiguousarray(out[:, columns]).reshape(len(out), *shape) for columns, shape in parts]
-        )
+        leaves = [library.xp.reshape(matrix[:, start:stop], (-1, *shape)) for (start, stop), shape in parts]
+        if len(leaves) > 1:
+            leaves = [library.copy(leaf) for leaf in leaves]
+        return self.selection.replace(values, leaves)
 
-    def _skip_unusable(self, x: np.ndarray, learn: bool, out: np.ndarray) -> None:
-        with np.errstate(over="ignore"):
-            x = x.astype(FLOAT32) if self._rounds else x
-        if self.nonfinite == "error":
-            raise _refusal(x, f"Mend the env, or set {self.path}.nonfinite=skip.")
-        unusable = _unusable(x)
-        if learn and len(whole := x[~unusable.any(axis=1)]):
-            moments.standardize(whole, self.moments.live, True, self._work, out)
-        moments.standardize(x, self.moments.live, False, self._work, out)
-        out[unusable] = 0
+    def show_statistics(self, statistics: Moments) -> dict[str, Tree]:
+        parts = list(zip(self._columns, self._shapes, strict=True))
+        return {
+            name: self.selection.alone(columns[start:stop].reshape(shape) for (start, stop), shape in parts)
+            for name, columns in statistics.items()
+        }
 
-    def shaped(self, columns: np.ndarray) -> Any:
-        parts = zip(self._columns, self._shapes, strict=True)
-        return self.selection.alone(columns[part].reshape(shape) for part, shape in parts)
+    def read_statistics(self, shown: dict[str, Tree]) -> dict[str, Tree]:
+        flat = {}
+        for name, nest in shown.items():
+            found = [np.asarray(_at(nest, path), np.float64) for path in self.selection.paths]
+            if (shapes := [one.shape for one in found]) != self._shapes:
+                raise ValueError(f"{name} has the shapes {shapes}, where {self._shapes} are needed")
+            flat[name] = np.concatenate([one.ravel() for one in found])
+        return flat
+
+
+def _has_values(leaf: Space) -> bool:
+    return isinstance(leaf, spaces.Box) and leaf.low.size > 0
+
+
+def _at(nest: Tree, path: Sequence[object]) -> Tree:
+    for key in path:
+        nest = nest[key]
+    return nest
 
 
 class NormalizeReward(Statistical, family="reward", name="normalize"):
@@ -137,22 +228,46 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
     fresh = True
 
     def setup(self, space: Space, context: Context) -> Space:
-        self.open_moments(1, self.prior_count)
-        self._work, self._kernel = workspace(1, self.gamma, self.epsilon, self._clip), Pinned(moments.scale_rewards)
+        self.open_moments(context, (), self.prior_count)
+        self._kernel = Kernel(scale_rewards)
         return box(-self._clip, self._clip, np.float64, ())
 
-    def new_state(self, rows: int) -> Any:
-        return np.zeros(rows)
+    def initial_state(self) -> dict[str, np.ndarray]:
+        return {"return": np.array(0.0)}
 
-    def needs_history(self) -> bool:
-        return False  # the return only feeds the statistics
+    def memory(self) -> float:
+        return 0  # the return only feeds the statistics
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        learn = self.learning if rows.learn is None else rows.learn
+    def usable(self, values: Array, rows: Rows) -> Array:
+        if rows.library.host:
+            return finite_rows([values], rows, "Mend the env's reward.")
+        return is_finite(rows.library, values)
+
+    def update(self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
+        return self.add(self._returns(values, state), rows.present, statistics, rows.library)
+
+    def forward(
+        self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Array, NamedArrays]:
+        scaled = self.held(self.divide(values, statistics, rows.library), rows.library)
+        return scaled, {"return": self._returns(values, state)}
+
+    def _returns(self, rewards: Array, state: NamedArrays) -> Array:
+        return self.gamma * state["return"] + rewards
+
+    def run_in_place(self, values: Array, state: NamedArrays, statistics: Any, learn: bool, rows: Rows) -> Array:
         out = empty(len(values))
-        if not self._kernel.call(values, rows.index, state, self.moments.live, learn, self._work, out):
-            raise _refusal(values[:, None], "Mend the env's reward.")
+        if not self._kernel.call(
+            values,
+            rows.index,
+            state["return"],
+            statistics.blocks,
+            learn,
+            self.gamma,
+            self.epsilon,
+            self._clip,
+            self._scratch,
+            out,
+        ):
+            return None
         return out
-
-    def shaped(self, columns: np.ndarray) -> Any:
-        return columns.reshape(())

@@ -1,18 +1,18 @@
 """Reward stages with no state."""
 
-from typing import Any
-
 import numpy as np
 
+from envfactory.arrays import Array, Library
 from envfactory.errors import ConfigError
 from envfactory.spaces.affine import Affine
 from envfactory.spaces.structure import Space, box
-from envfactory.stages.base import Context, Rows, Stage
+from envfactory.stages.base import Context
 from envfactory.stages.elementwise import check_interval
 from envfactory.stages.params import param
+from envfactory.stages.selection import LeafMap, Leafwise, Stateless
 
 
-class Sign(Stage, family="reward", name="sign"):
+class Sign(Stateless, family="reward", name="sign"):
     """Emit -1, 0 or 1, by the reward's sign."""
 
     fresh = True
@@ -20,26 +20,11 @@ class Sign(Stage, family="reward", name="sign"):
     def setup(self, space: Space, context: Context) -> Space:
         return box(-1, 1, np.float64, ())
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return np.sign(values)
+    def convert(self, library: Library, values: Array) -> Array:
+        return library.xp.sign(values)
 
 
-class _AffineReward(Stage):
-    fresh = True
-
-    def affine(self) -> Affine:
-        raise NotImplementedError
-
-    def setup(self, space: Space, context: Context) -> Space:
-        affine = self.affine()
-        self._convert = affine.__call__
-        return affine.image(space)
-
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return self._convert(values)
-
-
-class ClipReward(_AffineReward, family="reward", name="clip"):
+class ClipReward(Leafwise, family="reward", name="clip"):
     """Hold rewards within `[-limit, limit]`, or within `[low, high]`."""
 
     limit: float | None = param("the largest magnitude", default=None, least=0, infinite=True)
@@ -57,15 +42,17 @@ class ClipReward(_AffineReward, family="reward", name="clip"):
             return -self.limit, self.limit
         return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
 
-    def affine(self) -> Affine:
-        return Affine(np.float64, *self.interval)
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        convert = Affine(np.float64, np.float64, *self.interval)
+        return convert.image(leaf), convert.apply
 
 
-class Scale(_AffineReward, family="reward", name="scale"):
+class Scale(Leafwise, family="reward", name="scale"):
     """Emit `factor * r + offset`."""
 
     factor: float = param("multiplies the reward", default=1.0)
     offset: float = param("is added after that", default=0.0)
 
-    def affine(self) -> Affine:
-        return Affine(np.float64, scale=self.factor, offset=self.offset)
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        convert = Affine(np.float64, np.float64, scale=self.factor, offset=self.offset)
+        return convert.image(leaf), convert.apply

@@ -1,16 +1,17 @@
 """Running a stage on part of a nest, while the rest passes through."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
+from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import ConfigError, located, suggest
+from envfactory.spaces.affine import clipper
 from envfactory.spaces.nest import nest_of
-from envfactory.spaces.structure import ACTION_MASK, Space, compose, describe, dict_space, dotted, is_array, leaves
-from envfactory.stages.base import Context, Rows, Stage
+from envfactory.spaces.structure import ACTION_MASK, Space, bounds, compose, describe, dotted, is_array, leaves
+from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.rows import Rows
 
 
 def find_keys(space: Space, names: Iterable[str], parameter: str) -> list[Any]:
@@ -51,17 +52,17 @@ class Selection:
             fix = "Remove the stage, or move it in the stack." if readable else "Pick other entries with select."
             raise ConfigError(f"needs {needs}, but the space here is {describe(space)}. {fix}")
 
-    def pick(self, batch: Any) -> list[np.ndarray]:
+    def pick(self, batch: Tree) -> list[Array]:
         found = self.nest.split(batch)
         return [found[place] for place in self.places]
 
-    def replace(self, batch: Any, new: Iterable[Any]) -> Any:
+    def replace(self, batch: Tree, new: Iterable[Tree]) -> Tree:
         return self._fill(self.nest.split(batch), new)
 
     def space(self, new: Iterable[Space]) -> Space:
         return compose(self._fill(list(self.nest.leaves), new))
 
-    def alone(self, new: Iterable[Any]) -> Any:
+    def alone(self, new: Iterable[Tree]) -> Tree:
         """`new` nested as the space is. Other Dict entries are left out, and other Tuple elements are None."""
         return _without_none(self._fill([None] * len(self.nest.leaves), new))
 
@@ -73,23 +74,35 @@ class Selection:
                 planned.append(plan(leaf))
         return planned
 
-    def _fill(self, found: list[Any], new: Iterable[Any]) -> Any:
+    def _fill(self, found: list[Any], new: Iterable[Tree]) -> Tree:
         for place, item in zip(self.places, new, strict=True):
             found[place] = item
         return self.nest.join(found)
 
 
-def _without_none(nest: Any) -> Any:
+def _without_none(nest: Tree) -> Tree:
     if isinstance(nest, dict):
         entries = {key: _without_none(entry) for key, entry in nest.items()}
         return {key: entry for key, entry in entries.items() if entry is not None} or None
     return tuple(map(_without_none, nest)) if isinstance(nest, tuple) else nest
 
 
-LeafMap = Callable[[np.ndarray], np.ndarray]
+LeafMap = Callable[[Library, Array], Array]
 
 
-class Leafwise(Stage):
+class Stateless(BuiltIn):
+    """A stage whose output depends on its input alone."""
+
+    def convert(self, library: Library, values: Tree) -> Tree:
+        raise NotImplementedError
+
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        return self.convert(rows.library, values), state
+
+
+class Leafwise(BuiltIn):
     """A stage with no state that maps each leaf it accepts on its own."""
 
     selects_keys = True
@@ -98,7 +111,7 @@ class Leafwise(Stage):
     def accepts(self, leaf: Space) -> bool:
         return isinstance(leaf, spaces.Box)
 
-    def plan(self, leaf: Any) -> tuple[Space, LeafMap]:
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         """The leaf's new space, and a function from its batch to a new array."""
         raise NotImplementedError
 
@@ -106,49 +119,35 @@ class Leafwise(Stage):
         self.selection = Selection(space, context.keys, self.accepts, self.needs)
         new_leaves, self._maps = zip(*self.selection.each(self.plan), strict=True)
         self.fresh = self.selection.whole
-        # Calling an object costs three times what calling its method does.
-        self._only = self._maps[0].__call__ if self.selection.lone else None
         return self.selection.space(new_leaves)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        if self._only is not None:
-            return self._only(values)
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        if self.selection.lone:
+            return self._maps[0](rows.library, values), state
         pairs = zip(self._maps, self.selection.pick(values), strict=True)
-        return self.selection.replace(values, [convert(leaf) for convert, leaf in pairs])
+        return self.selection.replace(values, [convert(rows.library, leaf) for convert, leaf in pairs]), state
 
 
-class PerEntry(Stage):
-    """Gives `keys` to a stage that takes a whole value, by running one copy of it on each entry."""
-
-    create: Callable[[], Stage]
+class HoldWithin(Stateless):
+    """Follows a stage that does not always run, so that the declared space is the same with it and without."""
 
     def setup(self, space: Space, context: Context) -> Space:
-        entries = dict(space.spaces) if isinstance(space, spaces.Dict) else {}
-        self.by_key = {key: self.create() for key in find_keys(space, context.keys or (), "keys")}
-        for key, stage in self.by_key.items():
-            peers = tuple(peer[key] for peer in context.peers if isinstance(peer, spaces.Dict) and key in peer.spaces)
-            stage.path = self.path
-            with located(key):
-                entries[key] = stage.setup(entries[key], dataclasses.replace(context, keys=None, peers=peers))
-        self.remembers = any(stage.remembers for stage in self.by_key.values())
-        return dict_space(entries)
-
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return values | {
-            key: stage.apply(values[key], rows, state and state[key]) for key, stage in self.by_key.items()
+        self._nest = nest_of(space)
+        self._clips = {
+            place: clipper(leaf.dtype, leaf.dtype, *bounds(leaf))
+            for place, leaf in enumerate(self._nest.leaves)
+            if is_array(leaf)
         }
+        self.fresh = len(self._clips) == len(self._nest.leaves)
+        return space
 
-    def invert(self, values: Any) -> Any:
-        return values | {key: stage.invert(values[key]) for key, stage in self.by_key.items()}
+    def convert(self, library: Library, values: Tree) -> Tree:
+        found = self._nest.split(values)
+        for place, clip in self._clips.items():
+            found[place] = clip.apply(library, found[place])
+        return self._nest.join(found)
 
-    def new_state(self, rows: int) -> Any:
-        states = {key: stage.new_state(rows) for key, stage in self.by_key.items()}
-        return states if any(state is not None for state in states.values()) else None
-
-    def restart(self, state: Any, index: np.ndarray) -> None:
-        for key, stage in self.by_key.items():
-            if state[key] is not None:
-                stage.restart(state[key], index)
-
-    def parts(self) -> Sequence[Stage]:
-        return list(self.by_key.values())
+    def invert(self, values: Tree) -> Tree:
+        return values

@@ -8,9 +8,8 @@ from typing import Any, Literal, get_args
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import locate
 from envfactory.stages.base import REGISTRY, Stage
-from envfactory.stages.foreign import Foreign
 from envfactory.stages.params import Declared, format_value, is_null, param, parameters, read_arguments, read_parameters
-from envfactory.stages.selection import PerEntry
+from envfactory.stages.user import guard
 from envfactory.stages.wrappers.foreign import ForeignWrapper
 
 # Each stack, in the order in which they are shown, and the family of stages that it takes.
@@ -67,6 +66,13 @@ class Spec:
     def alters_steps(self) -> bool:
         return self.stack == "wrappers" and (self.type is None or REGISTRY["wrapper"][self.type].alters_steps)
 
+    @property
+    def shapes_statistics(self) -> bool:
+        """Whether statistics that were gathered without it are of no use with it."""
+        if self.stack != "wrappers" or self.type is None:
+            return True
+        return self.alters_steps and not REGISTRY["wrapper"][self.type].only_ends_episodes
+
     def as_mapping(self) -> dict[str, Any]:
         """The stage as a config would write it, with every default spelt out."""
         common = {"type": self.type if self.type != self.name else None, "_target_": self.target}
@@ -84,19 +90,14 @@ class Spec:
 
     def create(self) -> Any:
         """A new stage or wrapper, not yet set up."""
-        if self.stack == "wrappers":
-            return ForeignWrapper(target=self._class(), arguments=self.params) if self.target else self._instance()
-        per_entry = self.keys is not None and not self._class().selects_keys
-        stage = PerEntry(create=self._instance) if per_entry else self._instance()
-        stage.path = self.path
-        return stage
+        if self.stack != "wrappers":
+            return guard(self._class()(**self.params), acts=self.stack == "actions")
+        if self.target:
+            return ForeignWrapper(target=self._class(), arguments=self.params)
+        return self._class()(**self.params)
 
     def _class(self) -> Any:
         return locate(self.target) if self.target else REGISTRY[STACKS[self.stack]][self.type or ""]
-
-    def _instance(self) -> Any:
-        instance = self._class()(**self.params)
-        return Foreign(stage=instance, acts=self.stack == "actions") if self.target else instance
 
 
 def _is_common(stack: str, key: str, written: Mapping[str, Any]) -> bool:

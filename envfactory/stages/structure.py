@@ -1,20 +1,22 @@
 """Stages that choose and lay out the parts of an observation."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
 
+from envfactory.arrays import Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Flattener
 from envfactory.spaces.nest import FLOAT32
 from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
-from envfactory.stages.base import Context, Rows, Stage
+from envfactory.stages.base import Context
 from envfactory.stages.params import format_value, param
-from envfactory.stages.selection import find_keys
+from envfactory.stages.selection import Stateless, find_keys
 
 
-class Flatten(Stage, family="observation", name="flatten"):
+class Flatten(Stateless, family="observation", name="flatten"):
     """Turn any nest into one float32 vector.
 
     Box and MultiBinary leaves are laid out in C order. A Discrete value `v` becomes a one-hot at `v - start`,
@@ -31,16 +33,18 @@ class Flatten(Stage, family="observation", name="flatten"):
         self._flatten = Flattener(space, dropped, self.key_order == "sorted")
         if not self._flatten.width:
             raise ConfigError(f"nothing is left of {describe(space)} with drop={format_value(self.drop)}. Drop less.")
-        self.layout = self._flatten.layout
-        self.only_casts = isinstance(space, spaces.Box) and len(space.shape) == 1
-        self.idle = self.only_casts and space.dtype == FLOAT32
+        self.layout = tuple(self._flatten.layout)
+        self._only_casts = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.idle = self._only_casts and space.dtype == FLOAT32
         return self._flatten.space
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return values.astype(FLOAT32) if self.only_casts else self._flatten(values)
+    def convert(self, library: Library, values: Tree) -> Tree:
+        if self._only_casts and library.host:
+            return values.astype(FLOAT32)
+        return self._flatten.apply(library, values)
 
 
-class Select(Stage, family="observation", name="select"):
+class Select(Stateless, family="observation", name="select"):
     """Keep or drop entries of a Dict.
 
     `keep: image`, a name and not a list, unwraps that entry.
@@ -66,11 +70,16 @@ class Select(Stage, family="observation", name="select"):
             raise ConfigError(f"nothing is left of {describe(space)}. Keep at least one entry.")
         return dict_space({key: space[key] for key in self._keys})
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return values[self._keys[0]] if isinstance(self.keep, str) else {key: values[key] for key in self._keys}
+    def convert(self, library: Library, values: Tree) -> Tree:
+        if isinstance(self.keep, str):
+            return values[self._keys[0]]
+        return {key: values[key] for key in self._keys}
+
+    def keeping_mask(self, path: str, other_keys: Sequence[str]) -> str:
+        return "Keep action_mask in the selection"
 
 
-class _OnElements(Stage):
+class _OnElements(Stateless):
     indices: tuple[int, ...] = param("positions; negative ones count from the end")
 
     fresh = True
@@ -91,8 +100,8 @@ class Take(_OnElements, family="observation", name="take"):
         self.find_columns(space)
         return rearranged(space, lambda bound: bound[self.columns])
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        return values.take(self.columns, 1)
+    def convert(self, library: Library, values: Tree) -> Tree:
+        return library.xp.take(values, library.constant(self.columns), axis=1)
 
 
 class Zero(_OnElements, family="observation", name="zero"):
@@ -100,11 +109,10 @@ class Zero(_OnElements, family="observation", name="zero"):
 
     def setup(self, space: Space, context: Context) -> Space:
         self.find_columns(space)
+        self._hidden = np.isin(np.arange(space.shape[0]), self.columns)
         low, high = (bound.copy() for bound in bounds(space))
         low[self.columns], high[self.columns] = low[self.columns].clip(max=0), high[self.columns].clip(min=0)
         return with_bounds(space, low, high)
 
-    def apply(self, values: Any, rows: Rows, state: Any) -> Any:
-        out = values.copy()
-        out[:, self.columns] = 0
-        return out
+    def convert(self, library: Library, values: Tree) -> Tree:
+        return library.xp.where(library.constant(self._hidden), library.xp.zeros_like(values), values)

@@ -1,15 +1,29 @@
-"""Adapters put a pipeline on each kind of env."""
-
-from typing import Any
+"""Adapters put a pipeline on each kind of env. They only translate its layout; the driver reads the boundaries."""
 
 from envfactory.config.settings import Config
-from envfactory.envs.adapters.attachment import attachment_of
+from envfactory.envs.adapters.base import Adapter
+from envfactory.errors import ConfigError
 from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.row_layout import RowLayout
 
 
-def config_of(env: Any) -> Config:
-    return attachment_of(env).config
+def adapter_of(env: object) -> Adapter:
+    """Looks through whatever has been wrapped around one of our envs."""
+    inner = env
+    while held := getattr(inner, "__dict__", None):
+        if isinstance(inner, Adapter):
+            return inner
+        inner = held.get("env", held.get("venv"))
+    raise ConfigError(f"{env!r:.60} was not made by envfactory.make. Pass an env that was.")
 
 
-def plan_of(env: Any) -> Plan:
-    return attachment_of(env).plan
+def config_of(env: object) -> Config:
+    return adapter_of(env)._config
+
+
+def plan_of(env: object) -> Plan:
+    return adapter_of(env)._driver.layout.plan
+
+
+def layout_of(env: object) -> RowLayout:
+    return adapter_of(env)._driver.layout

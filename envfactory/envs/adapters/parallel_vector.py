@@ -5,199 +5,194 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envfactory.envs.adapters.attachment import Attachment
-from envfactory.envs.adapters.episodes import Tally, episode_info
-from envfactory.envs.adapters.vector_base import VectorAdapter
+from envfactory.arrays import NamedArrays, Tree
+from envfactory.config.settings import Config
+from envfactory.envs.adapters.base import Seeds
+from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
 from envfactory.envs.backends.agents import INFOS, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
-from envfactory.errors import DataError
-from envfactory.pipeline.runner import Runner
+from envfactory.errors import DataError, WorkerError
+from envfactory.pipeline.driver import Boundaries, Ended
+from envfactory.pipeline.plan import Plan
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import dict_space
 
-
-class _GroupRows:
-    """One group's rows across all envs."""
-
-    def __init__(self, runner: Runner, everyone: list[Any]) -> None:
-        self.runner, count = runner, runner.num_envs
-        self.places = [everyone.index(agent) for agent in runner.agents]
-        self.slices = {agent: slice(row * count, (row + 1) * count) for row, agent in enumerate(runner.agents)}
-        self.playing = np.zeros(runner.count, bool)
-        self.active = np.zeros(runner.count, bool)
-        self.shown = runner.observations.zeros(runner.count)
-        self.raw = runner.raw_observations.zeros(runner.count)
-        self.tally = Tally(runner.count)
-
-    def of(self, report: np.ndarray, line: int) -> np.ndarray:
-        """One line of the envs' reports, by row."""
-        return report[:, line, self.places].T.flatten()
-
-    def by_row(self, envs: np.ndarray) -> np.ndarray:
-        return np.tile(envs, len(self.places))
-
-    def act(self, actions: Any, env_actions: list[Any]) -> None:
-        runner, nest = self.runner, self.runner.actions
-        for agent, rows in self.slices.items():
-            if agent not in actions and self.playing[rows].any():
-                raise DataError(f"there is no action for {agent}, which is present")
-        count = runner.num_envs
-        given = nest.concatenate(
-            [nest.read(actions[agent], count) if agent in actions else nest.zeros(count) for agent in runner.agents]
-        )
-        batch = runner.raw_actions.zeros(runner.count)
-        if len(index := self.playing.nonzero()[0]):
-            runner.raw_actions.put(batch, index, runner.act(nest.take(given, index), runner.rows(index)))
-        for place, rows in zip(self.places, self.slices.values(), strict=True):
-            env_actions[place] = runner.raw_actions.export(runner.raw_actions.take(batch, rows))
-
-    def welcome(self, report: np.ndarray, envs: np.ndarray) -> np.ndarray:
-        """Start an episode in each row of these envs whose agent has just appeared."""
-        starting = self.by_row(envs) & ~self.playing & (self.of(report, OBSERVED) + self.of(report, STAYING) > 0)
-        if starting.any():
-            self.runner.restart(starting.nonzero()[0])
-            self.tally.finish(starting)
-        return starting
-
-    def pay(self, report: np.ndarray, starting: np.ndarray) -> np.ndarray:
-        raw, rewards = self.of(report, REWARD), np.zeros(self.runner.count)
-        self.tally.add(raw, starting, starting, ~self.playing)
-        # Appearing is no transition, so a newcomer's reward counts only if there is one.
-        greeted = starting & (raw != 0)
-        self.tally.pay(greeted, raw[greeted])
-        if len(index := (self.playing | greeted).nonzero()[0]):
-            rewards[index] = self.runner.reward(raw[index], self.runner.rows(index))
-        return rewards
-
-    def observe(self, observations: Any, report: np.ndarray, envs: np.ndarray) -> None:
-        """Replace what the rows of these envs show."""
-        runner, nest, rows = self.runner, self.runner.raw_observations, self.by_row(envs)
-        self.raw = nest.concatenate([nest.read(observations[place], runner.num_envs) for place in self.places])
-        self.active[rows] = self.of(report, OBSERVED)[rows]
-        self.playing[rows] = self.of(report, STAYING)[rows]
-        if len(absent := (rows & ~self.active).nonzero()[0]):
-            runner.observations.put(self.shown, absent, runner.observations.zeros(len(absent)))
-        if len(index := (rows & self.active).nonzero()[0]):
-            runner.observations.put(self.shown, index, runner.observe(nest.take(self.raw, index), runner.rows(index)))
-
-    def split(self, values: np.ndarray) -> dict[Any, np.ndarray]:
-        return {agent: values[rows].copy() for agent, rows in self.slices.items()}
-
-    def split_nest(self, raw: bool) -> dict[Any, Any]:
-        nest, batch = (self.runner.raw_observations, self.raw) if raw else (self.runner.observations, self.shown)
-        return {agent: nest.export(nest.copy(nest.take(batch, rows))) for agent, rows in self.slices.items()}
+ByAgent = dict[Any, Any]
 
 
 class MultiAgentVectorEnv(VectorAdapter):
-    def __init__(self, env: VectorEnv, attachment: Attachment) -> None:
-        plan = attachment.plan
+    """The backend's observations and actions are tuples by agent, and its `info[REPORT]` has the rest."""
+
+    def __init__(self, env: VectorEnv, config: Config, plan: Plan) -> None:
         self.possible_agents = agents = list(plan.blueprint.agents)
         super().__init__(
             env,
-            attachment,
+            config,
+            plan,
             dict_space({agent: plan.group_of(agent).observation_space for agent in agents}),
             dict_space({agent: plan.group_of(agent).action_space for agent in agents}),
         )
-        self._groups = [_GroupRows(runner, agents) for runner in attachment.runners]
-        self._teams = nest_of(env.single_observation_space)
-        self._everywhere = np.ones(self._count, bool)
+        self._groups, by_row, count = self._driver.groups, self._driver.layout.agents, self._count
+        self._places = {agent: agents.index(agent) for agent in by_row}
+        self._spans = {agent: slice(by_row.index(agent) * count, (by_row.index(agent) + 1) * count) for agent in agents}
+        self._tuples = nest_of(env.single_observation_space)
+        self._active = np.zeros(len(agents) * count, bool)  # rows that have an observation
         self.state_space = plan.state.observation_space if plan.state else plan.blueprint.state_space
-        self._state = attachment.state and attachment.state.observations.zeros(self._count)
 
-    def reset(self, *, seed: Any = None, options: dict | None = None) -> Any:
-        observations, team_info, mask = self._reset_envs(seed, options)
-        self._start(observations, team_info[REPORT], mask)
-        return self._shown(), self._infos(team_info)
+    def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[ByAgent, ByAgent]:
+        observations, info, envs = self._reset_envs(seed, options)
+        self._start(observations, info[REPORT], envs)
+        self._ready = True
+        return self._by_agent(self._shown), self._infos(info, observations)
 
-    def step(self, actions: Any) -> Any:
-        self._check_ready()
-        env_actions: list[Any] = [None] * len(self.possible_agents)
-        for group in self._groups:
-            group.act(actions, env_actions)
-        observations, _, over, _, team_info = self.env.step(tuple(env_actions))
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        self._require_ready()
+        playing = self._playing_rows()
+        filler = ~np.asarray(playing.reshape(-1, self._count).any(axis=0))
+        self._refuse_ended(filler)
+        sent = self._act(actions, playing)
+        self._ready = False
+        try:
+            observations, _, over, _, info = self.env.step(sent)
+        except WorkerError:
+            self._ready = True  # the workers are stopped, and each later call is to say why
+            raise
         restarts = self._autoreset == "same_step" and over.any()
-        filler, self._done = self._done, over & (not restarts)
-        last, report = (
-            self._with_finals(observations, team_info, over) if restarts else (observations, team_info[REPORT])
+        last, report = self._with_finals(observations, info, over) if restarts else (observations, info[REPORT])
+
+        self._active, staying = self._line(report, OBSERVED) != 0, self._line(report, STAYING) != 0
+        first = ~playing & (self._active | staying)
+        ending = (playing | first) & ~staying
+        boundaries = Boundaries(
+            first, ending if ending.any() else None, absent=~(playing | first), waiting=first, unseen=~self._active
         )
+        columns = self._info_columns(info, over if restarts else None)
+        self._shown[:], rewards, ended = self._driver.step(
+            self._raw(last), self._line(report, REWARD), boundaries, columns
+        )
+        self._advance_state(last, first=filler)
 
-        rewards: dict = {}
-        episodes: dict = {}
-        for group in self._groups:
-            starting = group.welcome(report, self._everywhere)
-            rewards |= group.split(group.pay(report, starting))
-            ended = (group.playing | starting) & (group.of(report, STAYING) == 0)
-            group.observe(last, report, self._everywhere)
-            if ended.any():
-                returns, lengths = group.tally.finish(ended)
-                episodes |= {
-                    one: (returns[rows], lengths[rows], ended[rows])
-                    for one, rows in group.slices.items()
-                    if ended[rows].any()
-                }
-        self._advance_state(last, self._everywhere, starting=filler)
-
-        final = {}
+        final: ByAgent = {"filler": filler, "_filler": filler.copy()}
         if restarts:
-            final_info = self._infos(team_info["final_info"], episodes)
-            final = {"final_obs": self._shown(), "_final_obs": over.copy()}
-            final |= {"final_info": final_info, "_final_info": over.copy()}
-            self._start(observations, team_info[REPORT], over)
-        infos = self._infos(team_info, episodes) | final | {"filler": filler, "_filler": filler.copy()}
-        for place, agent in enumerate(self.possible_agents) if self._raw_info else ():
+            final |= {"final_obs": self._by_agent(self._shown), "_final_obs": over.copy()}
+            final |= {"final_info": self._infos(info["final_info"], last, ended), "_final_info": over.copy()}
+            if self._state_driver:
+                final |= {"final_state": self.state(), "_final_state": over.copy()}
+            self._start(observations, info[REPORT], over)
+        infos = self._infos(info, observations, ended) | final
+        for agent, place in self._places.items() if self._raw_info else ():
             infos[agent]["raw_reward"] = report[:, REWARD, place].copy()
-        terminations, truncations = (
-            {agent: report[:, line, place] != 0 for place, agent in enumerate(self.possible_agents)}
-            for line in (TERMINATED, TRUNCATED)
-        )
-        return self._shown(), self._in_order(rewards), terminations, truncations, infos
+        terminations, truncations = (self._split(self._line(report, line) != 0) for line in (TERMINATED, TRUNCATED))
+        self._ready = True
+        return self._by_agent(self._shown), self._split(rewards), terminations, truncations, infos
 
     def playing(self) -> dict[Any, np.ndarray]:
         """In which envs each agent's next action counts."""
-        return {agent: flags for group in self._groups for agent, flags in group.split(group.playing).items()}
+        return self._split(self._playing_rows())
 
-    def state(self) -> Any:
+    def state(self) -> Tree:
         """The global state of each env, after `state_filters`."""
-        self._attachment.require_reset()
-        if runner := self._attachment.state:
-            return runner.observations.export(runner.observations.copy(self._state))
-        return (
-            np.array(self.call("state"))
-            if self.state_space is None
-            else nest_of(self.state_space).read_rows(self.call("state"))
-        )
+        self._require_reset()
+        if (driver := self._state_driver) and driver.shown:
+            nest = driver.groups[0].observations
+            return nest.export(nest.copy(driver.shown[0]))
+        if self.state_space is None:
+            return np.array(self.call("state"))
+        return nest_of(self.state_space).read_rows(self.call("state"))
 
-    def _start(self, observations: Any, report: np.ndarray, envs: np.ndarray) -> None:
-        for group in self._groups:
-            group.playing[group.by_row(envs)] = False
-            group.welcome(report, envs)
-            group.observe(observations, report, envs)
-        self._advance_state(observations, envs, starting=envs)
+    def _playing_rows(self) -> np.ndarray:
+        over = self._episodes.over
+        return np.ones_like(self._active) if over is None else ~over
 
-    def _advance_state(self, observations: Any, envs: np.ndarray, starting: np.ndarray) -> None:
-        if runner := self._attachment.state:
-            index, nest = envs.nonzero()[0], runner.raw_observations
-            runner.restart(starting.nonzero()[0])
-            raw = nest.take(nest.read(observations[-1], self._count), index)
-            runner.observations.put(self._state, index, runner.observe(raw, runner.rows(index)))
+    def _act(self, actions: ByAgent, playing: np.ndarray) -> tuple[Tree, ...]:
+        if missing := [agent for agent, span in self._spans.items() if agent not in actions and playing[span].any()]:
+            raise DataError(f"there is no action for {missing[0]}, which is present")
+        batches, count = [], self._count
+        for rows in self._groups:
+            nest = rows.actions
+            parts = [
+                nest.read(actions[agent], count) if agent in actions else nest.zeros(count) for agent in rows.agents
+            ]
+            batches.append(nest.concatenate(parts))
+        self._ready = self._actions_can_be_retried
+        pairs = zip(self._groups, batches, strict=True)
+        sent = [self._driver.act(rows, batch, playing[rows.span]) for rows, batch in pairs]
+        return tuple(self._by_agent(sent, "raw_actions").values())
 
-    def _with_finals(self, observations: Any, team_info: dict, over: np.ndarray) -> tuple[Any, np.ndarray]:
+    def _start(self, observations: Tree, report: np.ndarray, envs: np.ndarray) -> None:
+        resetting, seen = np.tile(envs, len(self._places)), self._line(report, OBSERVED) != 0
+        self._episodes.abandon(resetting)
+        first = resetting & (seen | (self._line(report, STAYING) != 0))
+        started = self._driver.start(self._raw(observations), first, unseen=~seen)
+        for place, rows in enumerate(self._groups):
+            self._shown[place] = self._replaced(
+                rows.observations, self._shown[place], resetting[rows.span], started[place]
+            )
+        self._active = np.where(resetting, seen, self._active)
+        if (driver := self._state_driver) and driver.shown:
+            rows = driver.groups[0]
+            [state] = driver.start([rows.raw_observations.read(observations[-1], self._count)], envs)
+            driver.shown = [self._replaced(rows.observations, driver.shown[0], envs, state)]
+
+    def _advance_state(self, observations: Tree, first: np.ndarray) -> None:
+        if driver := self._state_driver:
+            raw = driver.groups[0].raw_observations.read(observations[-1], self._count)
+            driver.shown = driver.step([raw], np.zeros(self._count), Boundaries(first))[0]
+
+    def _with_finals(self, observations: Tree, info: ByAgent, over: np.ndarray) -> tuple[Tree, np.ndarray]:
         """The step as it was before the envs that ended were reset."""
-        teams, index = self._teams, over.nonzero()[0]
-        last = teams.copy(teams.read(observations, self._count))
-        teams.put(last, index, teams.read_rows([team_info["final_obs"][env] for env in index]))
-        return last, np.where(over[:, None, None], team_info["final_info"][REPORT], team_info[REPORT])
+        nest, index = self._tuples, over.nonzero()[0]
+        last = nest.copy(nest.read(observations, self._count))
+        nest.put(last, index, nest.read_rows([info["final_obs"][env] for env in index]))
+        return last, np.where(over[:, None, None], info["final_info"][REPORT], info[REPORT])
 
-    def _in_order(self, by_agent: dict) -> dict:
-        return {agent: by_agent[agent] for agent in self.possible_agents}
+    def _line(self, report: np.ndarray, line: int) -> np.ndarray:
+        """One line of the envs' reports, by row."""
+        return report[:, line, [*self._places.values()]].T.flatten()
 
-    def _shown(self, raw: bool = False) -> dict:
-        return self._in_order({agent: one for group in self._groups for agent, one in group.split_nest(raw).items()})
+    def _raw(self, observations: Tree) -> list[Tree]:
+        return [
+            rows.raw_observations.concatenate(
+                [rows.raw_observations.read(observations[self._places[agent]], self._count) for agent in rows.agents]
+            )
+            for rows in self._groups
+        ]
 
-    def _infos(self, team_info: dict, episodes: dict | None = None) -> dict:
-        infos = {agent: dict(team_info.get(INFOS, {}).get(agent, {})) for agent in self.possible_agents}
-        for agent, episode in (episodes or {}).items():
-            infos[agent] |= episode_info(*episode)
-        for agent, raw in self._shown(raw=True).items() if self._raw_info else ():
-            infos[agent]["raw_obs"] = raw
-        active = {agent: flags for group in self._groups for agent, flags in group.split(group.active).items()}
-        return infos | {"active": self._in_order(active)}
+    def _split(self, values: np.ndarray) -> dict[Any, np.ndarray]:
+        return {agent: values[span].copy() for agent, span in self._spans.items()}
+
+    def _by_agent(self, batches: list[Tree], kind: str = "observations") -> ByAgent:
+        """Copies. `kind` names the nest of a group's rows that the batches are of."""
+        found, count = {}, self._count
+        for rows, batch in zip(self._groups, batches, strict=True):
+            nest = getattr(rows, kind)
+            for place, agent in enumerate(rows.agents):
+                found[agent] = nest.export(nest.copy(nest.take(batch, slice(place * count, (place + 1) * count))))
+        return {agent: found[agent] for agent in self.possible_agents}
+
+    def _info_columns(self, info: ByAgent, restarted: np.ndarray | None) -> NamedArrays:
+        if not self._info_keys:
+            return {}
+        library, by_agent = self._driver.layout.library, info.get(INFOS, {})
+        each = [
+            batched_info_columns(library, by_agent.get(one, {}), self._info_keys, self._count) for one in self._places
+        ]
+        columns = each[0] | {key: np.concatenate([one[key] for one in each]) for key in self._info_keys}
+        if restarted is not None:
+            final, rows = self._info_columns(info["final_info"], None), np.tile(restarted, len(self._places))
+            columns |= {key: np.where(rows, final[key], columns[key]) for key in self._info_keys}
+        return columns
+
+    def _infos(self, info: ByAgent, observations: Tree, ended: Ended | None = None) -> ByAgent:
+        given, masks = info.get(INFOS, {}), {f"_{agent}" for agent in self._spans}
+        infos = {agent: dict(given.get(agent, {})) for agent in self.possible_agents}
+        infos |= {key: value for key, value in given.items() if key not in infos and key not in masks}
+        for agent, span in self._spans.items():
+            if ended and ended.rows[span].any():
+                infos[agent] |= self._episode_info(ended, span)
+        if self._raw_info:
+            for agent, raw in self._by_agent(self._raw(observations), "raw_observations").items():
+                infos[agent]["raw_obs"] = raw
+            if driver := self._state_driver:
+                nest = driver.groups[0].raw_observations
+                infos["raw_state"] = nest.export(nest.copy(nest.read(observations[-1], self._count)))
+        return infos | {"active": self._split(self._active)}

@@ -4,45 +4,71 @@ import copy
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envfactory.envs.adapters.attachment import Attachment
-from envfactory.pipeline.runner import Row
+from envfactory.arrays import Tree
+from envfactory.config.settings import Config
+from envfactory.envs.adapters.base import Adapter
+from envfactory.envs.backends.infos import owned
+from envfactory.envs.simulators import answers
+from envfactory.pipeline.driver import Boundaries
+from envfactory.pipeline.hand import info_columns
+from envfactory.pipeline.plan import Plan
 from envfactory.stages.wrappers.base import LIFE_LOST
 
 
-class SingleEnv(gym.Wrapper):
-    def __init__(self, env: gym.Env, attachment: Attachment) -> None:
-        super().__init__(env)
-        self._attachment, self.pipeline = attachment, attachment.pipeline
+class SingleEnv(Adapter, gym.Wrapper):
+    def __init__(self, env: gym.Env, config: Config, plan: Plan) -> None:
+        gym.Wrapper.__init__(self, env)
+        self._attach(config, plan)
         self.observation_space, self.action_space = self.pipeline.observation_space, self.pipeline.action_space
-        self._row, self._raw_info = Row(attachment.runners[0]), attachment.config.raw_info
-        self._return, self._length, self._life_lost = 0.0, 0, False
+        self._rows, self._reward, self._row = self._driver.groups[0], np.zeros(1), np.ones(1, bool)
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
-        observation, info = self.env.reset(seed=self._attachment.seeds(seed), options=options)
-        if seed is not None or not self._life_lost:
-            self._return, self._length = 0.0, 0
-        self._life_lost = False
-        raw = {"raw_obs": copy.deepcopy(observation)} if self._raw_info else {}
-        return self._row.start(observation), {**info, **raw}
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Tree, dict[str, Any]]:
+        observation, info = answers.reset(self.env, seed=self._seeds(seed), options=options)
+        info = owned(info)
+        if self._raw_info:
+            info["raw_obs"] = copy.deepcopy(observation)
+        if seed is not None:
+            self._episodes.abandon(self._row)
+        [shown] = self._driver.start([self._rows.raw_observations.read_one(observation)])
+        self._ready = True
+        return self._rows.observations.first(shown), info
 
-    def step(self, action: Any) -> Any:
-        if not self._attachment.was_reset:
-            self._attachment.require_reset()
-        row = self._row
-        observation, reward, terminated, truncated, info = self.env.step(row.act(action))
-        info, reward = {**info}, reward if type(reward) is float else row.read_reward(reward)
-        self._return += reward
-        self._length += 1
-        self._life_lost = LIFE_LOST in info
-        if (terminated or truncated) and not self._life_lost:
-            info["episode"] = {"r": self._return, "l": self._length}
-            self._return, self._length = 0.0, 0
+    def step(self, action: Tree) -> tuple[Tree, float, bool, bool, dict[str, Any]]:
+        driver, rows = self._driver, self._rows
+        if not self._ready:
+            self._require_ready()
+        if self._episodes.over is not None:  # the env resets itself, or goes on after a lost life
+            self._episodes.begin(self._row)
+        action = rows.actions.read_one(action)
+        self._ready = self._actions_can_be_retried
+        action = rows.raw_actions.first(driver.act(rows, action))
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            answers.name_old_api(error)
+            raise
+        self._ready = False
+
+        self._reward[0] = reward = reward if type(reward) is float else answers.read_reward(reward)
+        info = {} if type(info) is dict and not info else owned(answers.read_info(info))
+        boundaries = None
+        if terminated or truncated:
+            boundaries = Boundaries(last=self._row, goes_on=self._row if info.get(LIFE_LOST) else None)
+        [shown], rewards, ended = driver.step(
+            [rows.raw_observations.read_one(observation)],
+            self._reward,
+            boundaries,
+            info_columns([info], self._info_keys),
+        )
+        if ended:
+            info["episode"] = {"r": ended.returns.item(), "l": ended.lengths.item()}
         if self._raw_info:
             info["raw_obs"], info["raw_reward"] = copy.deepcopy(observation), reward
-        reward = row.reward(reward)  # first, since `previous` shows it
-        return row.observe(observation), reward, bool(terminated), bool(truncated), info
+        self._ready = True
+        return rows.observations.first(shown), rewards.item(), bool(terminated), bool(truncated), info
 
     @property
     def spec(self) -> EnvSpec | None:
@@ -54,10 +80,10 @@ class SingleEnv(gym.Wrapper):
             "envfactory.factory:make_from_spec",
             inner.reward_threshold,
             inner.nondeterministic,
-            self._attachment.plan.blueprint.max_steps,
+            self._driver.layout.plan.blueprint.max_steps,
             order_enforce=False,
             disable_env_checker=True,
-            kwargs={"config": self._attachment.config.as_mapping()},
+            kwargs={"config": self._config.as_mapping()},
         )
 
     @spec.setter

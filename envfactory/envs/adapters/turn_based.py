@@ -4,90 +4,138 @@ An agent's stream is what it meets at its own turns: one observation, and the su
 """
 
 import copy
-from typing import Any
+import dataclasses
+from collections.abc import Hashable
 
+import numpy as np
 from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseWrapper
 
+from envfactory.arrays import Tree
+from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
-from envfactory.envs.adapters.attachment import Attachment
-from envfactory.pipeline.runner import Row
+from envfactory.envs.backends.infos import owned
+from envfactory.envs.simulators.answers import read_reward
+from envfactory.errors import ConfigError
+from envfactory.pipeline.driver import Boundaries, Driver
+from envfactory.pipeline.hand import info_columns
+from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.row_layout import RowLayout
+
+
+@dataclasses.dataclass
+class _Seat:
+    """Where one agent stands between two of its moves."""
+
+    started: bool = False
+    moved: bool = False  # and the move's reward has not yet gone through the stages
+    taken: float = 0.0  # of its raw reward, what has gone through
+    given: float = 0.0  # what that became
 
 
 class TurnBasedEnv(AgentsAdapter, BaseWrapper):
-    def __init__(self, env: AECEnv, attachment: Attachment) -> None:
+    def __init__(self, env: AECEnv, config: Config, plan: Plan) -> None:
         BaseWrapper.__init__(self, env)
-        self._attach(attachment)
-        runners = attachment.runners
-        self._rows = {agent: Row(runner, row) for runner in runners for row, agent in enumerate(runner.agents)}
-        self._changes_rewards = any(runner.changes_rewards for runner in runners)
-        self._episodes: dict[Any, dict[str, Any]] = {}  # of the agents that have had a turn
-        self._last_rewards: dict[Any, float] = {}  # raw, of the agents whose episode is over
+        self._attach(config, plan)
+        layout = self._driver.layout
+        if spanning := [link.bound.path for link in layout.links if link.stage.spans_agents]:
+            raise ConfigError(f"{spanning[0]} needs agents that move together, and this env is turn-based. Remove it.")
+        self._frozen = RowLayout(plan, {group: group.agents for group in plan.groups})
+        self._frozen.link(layout.library, learn=False)
+        self._places = {
+            agent: (place, row) for place, rows in enumerate(layout.groups) for row, agent in enumerate(rows.agents)
+        }
+        self._alone = {agent: self._mask([agent]) for agent in self._row_agents}
+        self._seats: dict[Hashable, _Seat] = {}
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> None:
-        self.env.reset(seed=self._attachment.seeds(seed), options=options)
-        self._episodes, self._last_rewards = {}, {}
-        self._cumulative_rewards: dict[Any, float] = {}
+        self.env.reset(seed=self._seeds(seed), options=options)
+        self._seats = {}
+        self._cumulative_rewards: dict[Hashable, float] = {}
         self._advance_state(starting=True)
         self._open_turn()
 
-    def step(self, action: Any) -> None:
-        self._attachment.require_reset()
+    def step(self, action: Tree) -> None:
+        self._require_ready()
         agent = self.env.agent_selection
         moves = bool(self.env.agents) and not self._is_over(agent)
-        self.env.step(self._rows[agent].act(action) if moves else action)
-        self._cumulative_rewards[agent] = 0.0
         if moves:
-            self._episodes[agent]["l"] += 1
-            self._advance_state(starting=False)
+            place, row = self._places[agent]
+            rows = self._driver.groups[place]
+            batch = rows.actions.read_one(action)
+            self._ready = self._actions_can_be_retried
+            action = rows.raw_actions.first(self._driver.act_in_row(rows, batch, row))
+        self.env.step(action)
+        self._ready, self._cumulative_rewards[agent] = False, 0.0
+        if moves:
+            self._seats[agent] = _Seat(started=True, moved=True)
+            self._advance_state(starting=False, over=all(map(self._is_over, self.env.agents)))
         else:
-            self._episodes.pop(agent, None)
-            self._last_rewards.pop(agent, None)
+            self._seats.pop(agent, None)
         self._open_turn()
 
-    def observe(self, agent: Any) -> Any:
+    def observe(self, agent: Hashable) -> Tree:
         """Has no side effect. Out of turn, it is what the agent would see if its turn came now."""
-        self._attachment.require_reset()
+        self._require_reset()
         if agent == self.env.agent_selection and self.env.agents:
             return copy.deepcopy(self._observation)
-        raw = self.env.observe(agent)
-        return None if raw is None else self._rows[agent].peek(raw, starting=agent not in self._episodes)
+        if (raw := self.env.observe(agent)) is None:
+            return None
+        driver = self._look_ahead()
+        self._pay(driver, agent, copy.copy(self._seats.get(agent, _Seat())))
+        return self._observe(driver, agent, raw)
 
-    def _is_over(self, agent: Any) -> bool:
+    def _is_over(self, agent: Hashable) -> bool:
         return self.env.terminations[agent] or self.env.truncations[agent]
 
+    def _look_ahead(self) -> Driver:
+        return Driver(self._frozen, copy.deepcopy(self._driver.state))
+
     def _open_turn(self) -> None:
-        env = self.env
-        self.infos = {agent: {**env.infos[agent]} for agent in env.agents}
-        self.rewards = dict.fromkeys(env.agents, 0.0)
+        env, earned = self.env, {}
+        self.infos = {
+            key: owned(info) for key, info in env.infos.items() if key in env.agents or key not in self._alone
+        }
         for agent in env.agents:
+            seat = self._seats.setdefault(agent, _Seat())
+            # A finished agent is paid at once, though it may wait several steps for its last turn.
             if self._is_over(agent) or agent == env.agent_selection:
-                self._settle(agent)
-        if not self._changes_rewards:  # then they need not wait for the agent's turn
-            self.rewards, self._cumulative_rewards = dict(env.rewards), dict(env._cumulative_rewards)
+                earned[agent] = self._pay(self._driver, agent, seat)
+                self._report(agent, seat)
+            elif self._driver.layout.rewarding:  # what it would get if its turn came now, so that `rewards` is not late
+                earned[agent] = self._pay(self._look_ahead(), agent, copy.copy(seat))
+        if self._driver.layout.rewarding:
+            before = {agent: self._cumulative_rewards.get(agent, 0.0) for agent in env.agents}
+            self.rewards = {agent: earned[agent] - before[agent] for agent in env.agents}
+            self._cumulative_rewards = {agent: before[agent] + self.rewards[agent] for agent in env.agents}
         else:
-            owed = self._cumulative_rewards
-            self._cumulative_rewards = {agent: owed.get(agent, 0.0) + reward for agent, reward in self.rewards.items()}
+            self.rewards, self._cumulative_rewards = dict(env.rewards), dict(env._cumulative_rewards)
         if env.agents:
             raw = env.observe(env.agent_selection)
-            self._observation = None if raw is None else self._rows[env.agent_selection].observe(raw)
+            self._observation = None if raw is None else self._observe(self._driver, env.agent_selection, raw)
             if self._raw_info:
                 self.infos[env.agent_selection]["raw_obs"] = copy.deepcopy(raw)
+        self._ready = True
 
-    def _settle(self, agent: Any) -> None:
-        """Process what the agent has earned since its last move."""
-        row, raw = self._rows[agent], Row.read_reward(self.env._cumulative_rewards[agent])
-        if agent not in self._episodes:
-            self._episodes[agent] = {"r": 0.0, "l": 0}
-            row.restart()
-        episode = self._episodes[agent]
-        # A finished agent is paid at once, though it may wait several steps for its last turn.
-        unpaid = raw - self._last_rewards.get(agent, 0.0)
-        if unpaid or (episode["l"] and agent not in self._last_rewards):
-            episode["r"] += unpaid
-            self.rewards[agent] = row.reward(unpaid)
+    def _pay(self, driver: Driver, agent: Hashable, seat: _Seat) -> float:
+        """Process what the agent has earned since its last move, and return all of that as the policy gets it."""
+        raw, row = read_reward(self.env._cumulative_rewards.get(agent, 0.0)), self._alone[agent]
+        if seat.moved or raw != seat.taken or not seat.started:
+            boundaries = Boundaries(None if seat.started else row, absent=~row, waiting=None if seat.moved else row)
+            columns = info_columns([self.env.infos.get(one, {}) for one in self._row_agents], self._info_keys)
+            paid, _ = driver.pay(np.where(row, raw - seat.taken, 0.0), boundaries, columns)
+            seat.started, seat.moved, seat.taken, seat.given = True, False, raw, seat.given + paid[row].item()
+        return seat.given
+
+    def _report(self, agent: Hashable, seat: _Seat) -> None:
         if self._is_over(agent):
-            self._last_rewards[agent] = raw
-            self.infos[agent]["episode"] = dict(episode)
+            row, episodes = self._alone[agent], self._episodes
+            self.infos[agent]["episode"] = {"r": episodes.returns[row].item(), "l": episodes.lengths[row].item()}
         if self._raw_info:
-            self.infos[agent]["raw_reward"] = raw
+            self.infos[agent]["raw_reward"] = seat.taken
+
+    def _observe(self, driver: Driver, agent: Hashable, raw: Tree) -> Tree:
+        place, row = self._places[agent]
+        rows = driver.groups[place]
+        shown = rows.observing.run(rows.raw_observations.read_one(raw), driver.state, index=np.array([row]))
+        return rows.observations.first(shown)

@@ -4,138 +4,145 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from numpy import asarray, zeros
+from numpy import array, asarray, zeros
 
-from envfactory.envs.adapters.attachment import Attachment
-from envfactory.envs.adapters.episodes import DONE, IDLE, IDLE_AGAIN, TERMINATED, TRUNCATED, Tally, episode_info
-from envfactory.envs.adapters.vector_base import VectorAdapter
-from envfactory.errors import DataError
+from envfactory.arrays import Array, NamedArrays, Tree
+from envfactory.config.settings import Config
+from envfactory.envs.adapters.base import Seeds
+from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
+from envfactory.errors import DataError, WorkerError
+from envfactory.pipeline.driver import Boundaries
+from envfactory.pipeline.plan import Plan
 from envfactory.spaces.nest import BOOL, FLOAT64
-from envfactory.spaces.structure import is_array
 from envfactory.stages.wrappers.base import LIFE_LOST
+
+Info = dict[str, Any]
+StepResult = tuple[Tree, Array, Array, Array, Info]
 
 
 class SingleAgentVectorEnv(VectorAdapter):
-    def __init__(self, env: VectorEnv, attachment: Attachment) -> None:
-        super().__init__(env, attachment, attachment.pipeline.observation_space, attachment.pipeline.action_space)
-        self._runner = runner = attachment.runners[0]
-        # What every step needs, looked up once.
-        self._bound = (
-            runner.actions.read,
-            runner.act,
-            runner.raw_observations.read,
-            runner.observe,
-            runner.reward,
-            runner.observations.copy,
-            runner.all,
-            self._count,
-            not (is_array(runner.observations.space) and is_array(runner.raw_actions.space)),
-        )
-        self._tally = Tally(self._count)
-        self._unsettled = True  # some env is waiting for a reset
-        self._life_lost = self._nobody = np.zeros(self._count, bool)
-        self._shown: Any = None  # our own copy of the last observations, which a partial reset repeats
+    def __init__(self, env: VectorEnv, config: Config, plan: Plan) -> None:
+        super().__init__(env, config, plan, plan.groups[0].observation_space, plan.groups[0].action_space)
+        self._rows, self._library = self._driver.groups[0], self._driver.layout.library
 
-    def reset(self, *, seed: Any = None, options: dict | None = None) -> Any:
-        runner = self._runner
-        resumed = self._life_lost & self._done & np.equal(np.array(seed, object), None)  # type: ignore[call-overload]
-        observations, info, mask = self._reset_envs(seed, options)
-        self._tally.finish(mask & ~resumed)
-        raw = runner.raw_observations.read(observations, self._count)
-        if mask.all():
-            runner.restart(runner.all.index)
-            shown = runner.observe(raw, runner.all)
+    def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
+        observations, info, envs = self._reset_envs(seed, options)
+        raw, nest = self._read_observations(observations), self._rows.observations
+        unseeded = np.broadcast_to(np.equal(np.array(seed, object), None), self._count)  # type: ignore[call-overload]
+        first = self._library.from_numpy(envs)
+        self._episodes.abandon(first, keep_games=self._library.from_numpy(unseeded))
+        if envs.all():
+            [shown] = self._driver.start([raw])
+            self._episodes.over = None
         else:
-            shown = self._start(np.flatnonzero(mask), raw, self._shown)
-        self._shown = runner.observations.copy(shown)
+            shown = self._replaced(nest, self._shown[0], first, self._driver.start([raw], first)[0])
+        self._shown[0] = nest.map(self._library.copy, shown)
         if self._raw_info:
             self._add_raw(info, raw)
-        return runner.observations.export(shown), info
+        self._ready = True
+        return nest.export(shown), info
 
-    def step(self, actions: Any) -> Any:
-        read_actions, act, read_observations, observe, reward, copy, everyone, count, nested = self._bound
-        filler = self._done
-        if self._unsettled:
-            self._check_ready()
-        actions = act(read_actions(actions, count), everyone)
-        observations, raw_rewards, terminated, truncated, info = self.env.step(
-            self._runner.raw_actions.export(actions) if nested else actions
-        )
+    def step(self, actions: Tree) -> StepResult:
+        rows, count, filler = self._rows, self._count, self._episodes.over
+        if not self._ready:
+            self._require_ready()
+        if filler is not None:
+            self._refuse_ended(filler)
+        actions = rows.actions.read(actions, count)
+        self._ready = self._actions_can_be_retried
+        actions = self._driver.act(rows, actions)
+        self._ready = False
+        try:
+            observations, raw_rewards, terminated, truncated, info = self.env.step(rows.raw_actions.export(actions))
+        except WorkerError:
+            self._ready = True  # the workers are stopped, and each later call is to say why
+            raise
 
-        raw, raw_rewards = read_observations(observations, count), asarray(raw_rewards, FLOAT64, "C")
-        terminated, truncated = asarray(terminated, BOOL, "C"), asarray(truncated, BOOL, "C")
-        if not (
-            raw_rewards.ndim == terminated.ndim == truncated.ndim == 1
-            and len(raw_rewards) == len(terminated) == len(truncated) == count
-        ):
+        raw, raw_rewards = rows.raw_observations.read(observations, count), asarray(raw_rewards, FLOAT64, "C")
+        terminated, truncated = array(terminated, BOOL), array(truncated, BOOL)
+        if not raw_rewards.shape == terminated.shape == truncated.shape == (count,):
             raise DataError(f"the env must give {count} rewards and flags, but its rewards are {raw_rewards.shape}")
-        any_done, flags = self._tally.add(raw_rewards, terminated, truncated, filler)
-        info = {**info, "filler": flags[IDLE], "_filler": flags[IDLE_AGAIN]}
+        if filler is None:
+            info = {**info, "filler": zeros(count, BOOL), "_filler": zeros(count, BOOL)}
+        else:
+            info = {**info, "filler": filler.copy(), "_filler": filler.copy()}
+        done = None
+        if self._library.any(terminated) or self._library.any(truncated):
+            done = terminated | truncated
+        shown, rewards = self._advance(raw, raw_rewards, filler, done, info)
+        self._shown[0] = rows.observations.copy(shown)
+        self._ready = True
+        return rows.observations.export(shown), rewards, terminated, truncated, info
 
-        if filler is self._nobody:
-            rewards = reward(raw_rewards, everyone)
+    def _advance(self, raw: Tree, raw_rewards: Array, filler: Array, done: Array, info: Info) -> tuple[Tree, Array]:
+        """The step through the driver. `filler` and `done` are None for no env. It adds to `info`."""
+        if done is not None and self._autoreset == "same_step":
+            shown, rewards = self._end_and_restart(raw, raw_rewards, done, info)
         else:
-            rewards = self._pay_and_restart(raw_rewards, filler)
-        if any_done:
-            shown = self._end_episodes(flags[DONE], raw, info)
-        else:
-            self._unsettled, self._done = False, self._nobody
-            shown = observe(raw, everyone)
-        self._shown = copy(shown)
+            boundaries = None
+            if filler is not None or done is not None:
+                last = done if filler is None or done is None else done & ~filler
+                boundaries = Boundaries(filler, last, self._lives_lost(info))
+            columns = self._info_columns(info) if self._info_keys else {}
+            [shown], rewards, ended = self._driver.step([raw], raw_rewards, boundaries, columns)
+            if ended:
+                info |= self._episode_info(ended)
         if self._raw_info:
             self._add_raw(info, raw)
-            info["raw_reward"], info["_raw_reward"] = np.where(filler, 0.0, raw_rewards), ~self._nobody
-        shown = self._runner.observations.export(shown) if nested else shown
-        return shown, rewards, flags[TERMINATED], flags[TRUNCATED], info
+            paid = (
+                self._library.copy(raw_rewards) if filler is None else self._library.zero_unless(~filler, raw_rewards)
+            )
+            info["raw_reward"], info["_raw_reward"] = paid, self._everyone()
+        return shown, rewards
 
-    def _pay_and_restart(self, raw_rewards: np.ndarray, filler: np.ndarray) -> np.ndarray:
-        """A filler step is no transition: its reward is 0 and is not counted."""
-        runner, rewards = self._runner, zeros(self._count)
-        if len(real := (~filler).nonzero()[0]):
-            rewards[real] = runner.reward(raw_rewards[real], runner.rows(real))
-        if len(real) < self._count:
-            runner.restart(filler.nonzero()[0])
-        return rewards
-
-    def _end_episodes(self, done: np.ndarray, raw: Any, info: dict) -> Any:
-        """Reports them in `info`, and returns the observations to show."""
-        same_step = self._autoreset == "same_step"
-        self._unsettled, self._done = not same_step, self._nobody if same_step else done
-        ending = dict(info.get("final_info", {})) if same_step else info
-        self._life_lost = np.array(ending[LIFE_LOST], bool) if LIFE_LOST in ending else self._nobody
-        ended = done & ~self._life_lost if LIFE_LOST in ending else done
-        if ended is done or ended.any():
-            totals = self._tally.finish(ended)
-            info |= episode_info(*totals, ended)
-            ending |= episode_info(*totals, ended) if same_step else {}
-        if not same_step:
-            return self._runner.observe(raw, self._runner.all)
-        info["final_info"], info["_final_info"] = ending, done.copy()
-        return self._finish_and_restart(done, raw, info)
-
-    def _finish_and_restart(self, done: np.ndarray, raw: Any, info: dict) -> Any:
+    def _end_and_restart(self, raw: Tree, raw_rewards: Array, done: Array, info: Info) -> tuple[Tree, Array]:
         """`same_step`: the last observations of the episodes that ended go first, then the new ones' first."""
-        runner, index = self._runner, done.nonzero()[0]
-        raw_nest, nest = runner.raw_observations, runner.observations
-        last = raw_nest.copy(raw)
-        raw_nest.put(last, index, raw_nest.read_rows([info["final_obs"][row] for row in index]))
-        shown = runner.observe(last, runner.all)
-        final, rows = np.full(self._count, None, object), nest.rows(nest.take(shown, index), len(index))
-        for row, observation in zip(index, rows, strict=True):
-            final[row] = observation
-        info["final_obs"], info["_final_obs"] = final, done.copy()
-        if self._raw_info:
-            info["final_info"] |= {"raw_obs": raw_nest.export(last), "_raw_obs": done.copy()}
-        return self._start(index, raw, shown)
+        rows, own = self._rows, self._library.copy
+        ending, last = dict(info.get("final_info", {})), self._with_final_observations(raw, done, info)
+        columns = self._info_columns(info)
+        if ending and self._info_keys:
+            final = self._info_columns(ending)
+            columns |= {key: self._library.where(done, final[key], columns[key]) for key in self._info_keys}
+        boundaries = Boundaries(last=done, goes_on=self._lives_lost(ending), unseen=done if last is None else None)
+        [shown], rewards, ended = self._driver.step([raw if last is None else last], raw_rewards, boundaries, columns)
+        if ended:
+            info |= self._episode_info(ended)
+            ending |= self._episode_info(ended)
+        info["final_info"], info["_final_info"] = ending, own(done)
+        if last is not None:
+            info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), own(done)
+            if self._raw_info:
+                ending |= {"raw_obs": rows.raw_observations.export(last), "_raw_obs": own(done)}
+        [started] = self._driver.start([raw], done)
+        self._episodes.over = None
+        return self._replaced(rows.observations, shown, done, started), rewards
 
-    def _start(self, index: np.ndarray, raw: Any, shown: Any) -> Any:
-        runner = self._runner
-        runner.restart(index)
-        runner.observations.put(
-            shown, index, runner.observe(runner.raw_observations.take(raw, index), runner.rows(index))
-        )
-        return shown
+    def _with_final_observations(self, raw: Tree, done: Array, info: Info) -> Tree:
+        """The batch as it was before the envs that ended were reset. None if the env does not say."""
+        nest, index = self._rows.raw_observations, done.nonzero()[0]
+        last = nest.copy(raw)
+        nest.put(last, index, nest.read_rows([info["final_obs"][row] for row in index]))
+        return last
 
-    def _add_raw(self, info: dict, raw: Any) -> None:
-        nest = self._runner.raw_observations
-        info["raw_obs"], info["_raw_obs"] = nest.export(nest.copy(raw)), ~self._nobody
+    def _final_observations(self, shown: Tree, done: Array) -> Tree:
+        """As Gymnasium has them: an observation for each env that ended, and None for the others."""
+        nest, final = self._rows.observations, np.full(self._count, None, object)
+        for row in done.nonzero()[0]:
+            final[row] = nest.row(shown, row)
+        return final
+
+    def _read_observations(self, observations: Tree) -> Tree:
+        return self._rows.raw_observations.read(observations, self._count)
+
+    def _lives_lost(self, info: Info) -> Array:
+        return self._library.cast(self._library.xp.asarray(info[LIFE_LOST]), "bool") if LIFE_LOST in info else None
+
+    def _info_columns(self, info: Info) -> NamedArrays:
+        return batched_info_columns(self._library, info, self._info_keys, self._count)
+
+    def _everyone(self) -> Array:
+        return self._library.from_numpy(np.ones(self._count, bool))
+
+    def _add_raw(self, info: Info, raw: Tree) -> None:
+        nest = self._rows.raw_observations
+        info["raw_obs"], info["_raw_obs"] = nest.export(nest.map(self._library.copy, raw)), self._everyone()

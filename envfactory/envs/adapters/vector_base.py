@@ -1,5 +1,6 @@
 """What the single-agent and the multi-agent vector adapters share."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -7,22 +8,27 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from envfactory.envs.adapters.attachment import Attachment
+from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.config.settings import Config
+from envfactory.envs.adapters.base import Adapter, Seeds
 from envfactory.errors import DataError
+from envfactory.pipeline.driver import Ended
+from envfactory.pipeline.plan import Plan
+from envfactory.spaces.nest import Nest
 from envfactory.spaces.structure import Space
 
 
-class VectorAdapter(VectorWrapper):
-    env: Any
-
-    def __init__(self, env: VectorEnv, attachment: Attachment, observation_space: Space, action_space: Space) -> None:
-        super().__init__(env)
-        self._attachment, self.pipeline = attachment, attachment.pipeline
-        self._count, self._autoreset = env.num_envs, attachment.config.autoreset
-        self._raw_info = attachment.config.raw_info
+class VectorAdapter(Adapter, VectorWrapper):
+    def __init__(
+        self, env: VectorEnv, config: Config, plan: Plan, observation_space: Space, action_space: Space
+    ) -> None:
+        VectorWrapper.__init__(self, env)
+        self._attach(config, plan)
+        self._autoreset = config.autoreset
         self.resets_partly: bool = getattr(env, "resets_partly", True)
         self.single_observation_space, self.single_action_space = observation_space, action_space
-        self._done = np.zeros(self._count, bool)  # envs whose episode has ended and that are not yet reset
+        # Our own copy of the last observations, which a partial reset repeats.
+        self._shown = self._driver.shown = [rows.observations.zeros(rows.count) for rows in self._driver.groups]
 
     # Made on first use: a batched Box holds bounds for every env, which for many images is gigabytes.
     @property
@@ -55,7 +61,7 @@ class VectorAdapter(VectorWrapper):
     def set_attr(self, name: str, values: Any) -> None:
         self.env.set_attr(name, values)
 
-    def _reset_envs(self, seed: Any, options: dict | None) -> tuple[Any, dict, np.ndarray]:
+    def _reset_envs(self, seed: Seeds, options: dict | None) -> tuple[Tree, dict, np.ndarray]:
         """Reset all envs, or those in `options["reset_mask"]`. Also returns which were reset."""
         mask = np.ones(self._count, bool)
         if options and "reset_mask" in options:
@@ -63,18 +69,48 @@ class VectorAdapter(VectorWrapper):
             if mask.shape != (self._count,) or mask.dtype != bool or not mask.any():
                 raise DataError(f"reset_mask is {mask!r}; give {self._count} booleans, at least one of them true")
             if not mask.all():
-                self._attachment.require_reset()
+                self._require_ready()
             # A copy, since Gymnasium takes the mask out of the dict that it is given.
             options = {key: value for key, value in options.items() if key != "reset_mask"}
             options = options if mask.all() else options | {"reset_mask": mask.copy()}
-        observations, info = self.env.reset(seed=self._attachment.seeds(seed), options=options or None)
-        self._done = self._done & ~mask
+        observations, info = self.env.reset(seed=self._seeds(seed, mask), options=options or None)
         return observations, dict(info), mask
 
-    def _check_ready(self) -> None:
-        self._attachment.require_reset()
-        if self._autoreset == "disabled" and self._done.any():
+    def _refuse_ended(self, over: Array) -> None:
+        """With autoreset disabled, the envs that are `over` can't be stepped."""
+        library = self._driver.layout.library
+        if self._autoreset == "disabled" and library.any(over):
             raise gym.error.ResetNeeded(
-                f"The episodes of envs {np.flatnonzero(self._done).tolist()} are over and autoreset is disabled. "
-                'Call reset(options={"reset_mask": terminated | truncated}) first.'
+                f"The episodes of envs {np.flatnonzero(library.to_numpy(over)).tolist()} are over and autoreset is "
+                'disabled. Call reset(options={"reset_mask": terminated | truncated}) first.'
             )
+
+    def _replaced(self, nest: Nest, batch: Tree, rows: Array, new: Tree) -> Tree:
+        """A copy of `batch` in which these rows are those of `new`."""
+        library = self._driver.layout.library
+        pairs = zip(nest.split(new), nest.split(batch), strict=True)
+        return nest.join([library.where(rows, chosen, otherwise) for chosen, otherwise in pairs])
+
+    def _episode_info(self, ended: Ended, span: slice = slice(None)) -> dict[str, Tree]:
+        """In the layout of Gymnasium's vector envs."""
+        own, rows = self._driver.layout.library.copy, ended.rows[span]
+        episode = {"r": own(ended.returns[span]), "l": own(ended.lengths[span]), "_r": own(rows), "_l": own(rows)}
+        return {"episode": episode, "_episode": own(rows)}
+
+
+def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> NamedArrays:
+    """`info_columns`, for an info that has an array over the envs under each key."""
+    if not keys:
+        return {}
+    columns: NamedArrays = {key: None for key in info if not str(key).startswith("_")}
+    unknown = library.constant(np.full(count, np.nan))
+    for key in keys:
+        values: Array = info.get(key, unknown)
+        if library.host and getattr(values, "dtype", None) == np.dtype(object):
+            values = np.array([np.nan if one is None else one for one in values])
+        if math.prod(getattr(values, "shape", ())) != count:
+            raise DataError(f"a reward stage needs one number for each env under {key} in info, but got {values!r:.60}")
+        columns[key] = library.cast(library.xp.reshape(values, (count,)), "float64")
+        if f"_{key}" in info:
+            columns[key] = library.where(info[f"_{key}"], columns[key], unknown)
+    return columns

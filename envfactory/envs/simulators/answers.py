@@ -19,7 +19,10 @@ def read_reward(reward: Any) -> float:
     except (TypeError, ValueError):
         values = np.ravel(np.array(reward, object))
         if len(values) != 1 or not isinstance(values[0], int | float | np.number):
-            raise DataError(f"the reward is {reward!r:.60}; it must be one number for each agent") from None
+            raise DataError(
+                f"the reward is {reward!r:.60}; it must be one number for each agent. "
+                "For an env that holds several agents, set wrappers.to_agents={}."
+            ) from None
         return float(values[0])
 
 

@@ -55,7 +55,7 @@ class EpisodicLife(Wrapper, family="wrapper", name="episodic_life"):
     Only an unseeded reset right after that goes on with the same game. `info["episode"]` still reports whole games.
     """
 
-    alters_steps = True
+    alters_steps = only_ends_episodes = True
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         if not hasattr(env.unwrapped, "ale"):
@@ -79,7 +79,7 @@ class _Opening(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result, self._held_ending = self._held_ending or self.advance(action), None
-        self._life_lost = LIFE_LOST in result[4]
+        self._life_lost = bool(result[4].get(LIFE_LOST))
         return result
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
@@ -96,7 +96,7 @@ class _Opening(gym.Wrapper):
         for action in actions:
             observation, _, terminated, truncated, info = step = self.env.step(action)
             result = observation, info
-            if (terminated or truncated) and resumed and LIFE_LOST not in info:
+            if (terminated or truncated) and resumed and not info.get(LIFE_LOST):
                 # A reset now would lose the game's score, so the next step reports its end.
                 self._held_ending = copy.deepcopy(step)
                 break

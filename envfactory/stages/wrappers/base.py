@@ -24,6 +24,7 @@ class Wrapper(Registered):
     # True if what follows an action is not what the bare simulator would show. Data recorded without such a
     # wrapper can't be transformed, and statistics gathered without it can't be restored.
     alters_steps = False
+    only_ends_episodes = False  # though it alters steps, statistics hold with it and without
 
     def around(self, env: Any, kind: str, site: Site) -> Any:
         """The env with this wrapper on. `kind` is "single", "parallel" or "turn_based"."""

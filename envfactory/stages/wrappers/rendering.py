@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory import limits
+from envfactory.arrays import Library
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.spaces.structure import Space, box, dict_space
@@ -105,6 +106,7 @@ class _Pixels(gym.ObservationWrapper):
     def __init__(self, env: gym.Env, shape: tuple[int, ...], keep_state: bool) -> None:
         super().__init__(env)
         self._shape, self._keep_state = (*shape, 3), keep_state
+        self._library = Library()
         self._resizers: dict[tuple[int, ...], Any] = {}  # by the size that is rendered
         self._is_dict = isinstance(env.observation_space, spaces.Dict)
         self.observation_space = self._space(env.observation_space)
@@ -129,7 +131,7 @@ class _Pixels(gym.ObservationWrapper):
             return frame
         if frame.shape not in self._resizers:
             self._resizers[frame.shape] = Resize(shape=self._shape[:2]).plan(box(0, 255, np.uint8, frame.shape))[1]
-        return self._resizers[frame.shape](frame[None])[0]
+        return self._resizers[frame.shape](self._library, frame[None])[0]
 
 
 class _Recorder(Hooks):

@@ -1,0 +1,194 @@
+"""Runs stages in order on a batch, handing each its state and its statistics."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from envfactory.arrays import Array, NamedArrays, Tree
+from envfactory.errors import DataError, RowError
+from envfactory.pipeline.groups import BoundStage
+from envfactory.pipeline.statistics import updated
+from envfactory.spaces.nest import Nest
+from envfactory.stages.rows import Rows
+from envfactory.stages.user import NumpyStage
+
+# All that rows remember, by stage. Beside a stage's own key stand those that end in the next three.
+State = dict[str, NamedArrays]
+RANDOM, STATISTICS, SKIPPED = ".random", ".statistics", ".skipped"
+LAST = "last"  # the last action, by the names of `Nest.names`, and the last raw reward
+
+_NOTHING: NamedArrays = {}
+
+
+class Link:
+    """A stage in a chain, with what a step must know about it."""
+
+    def __init__(self, bound: BoundStage, prefix: str) -> None:
+        self.bound, self.stage, self.key = bound, bound.stage, prefix + bound.path
+        stage = bound.stage
+        self.initial = stage.initial_state()
+        needs = self.initial, bound.statistics, stage.draws_random, stage.sees_last_step, stage.info_keys
+        self.plain = not (any(needs) or stage.numpy_only or bound.entry is not None)
+
+    def new_state(self, count: int) -> State:
+        """As NumPy arrays. Random streams are not yet seeded."""
+        state = {self.key: repeated(self.initial, count)} if self.initial else {}
+        if self.stage.draws_random:
+            state[self.key + RANDOM] = repeated(dict.fromkeys(("key", "draws"), np.zeros((), np.int32)), count)
+        if isinstance(self.stage, NumpyStage):
+            state[self.key] = {"state": self.stage.stage.new_state(count)}
+        return state
+
+
+def repeated(one_row: dict[str, np.ndarray], count: int) -> NamedArrays:
+    return {name: np.repeat(array[None], count, axis=0) for name, array in one_row.items()}
+
+
+class Chain:
+    """`run` returns a batch that the caller owns.
+
+    Args:
+        stages: Those that run, in order.
+        source: The nest of the input.
+        target: The nest of the output.
+        rows: All the rows that there are.
+        prefix: Of this chain's keys in the state.
+        name_row: For errors.
+        actions: The nest of the policy's actions, for stages that see the last one.
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[BoundStage],
+        source: Nest,
+        target: Nest,
+        rows: Rows,
+        prefix: str = "",
+        name_row: Callable[[int], str] = "row {}".format,
+        actions: Nest | None = None,
+    ) -> None:
+        self.links = [Link(bound, prefix) for bound in stages if not bound.stage.idle]
+        self.source, self.target, self.rows, self.library = source, target, rows, rows.library
+        self._prefix, self._name_row, self._actions = prefix, name_row, actions
+        self.learn: bool | None = None  # None leaves it to each stage
+        last = self.links[-1].bound if self.links else None
+        self._copies = not (last and last.stage.fresh and last.entry is None)
+        # The host leaves absent rows out. Elsewhere shapes are fixed, so they are worked on and then ignored.
+        self._gathers = self.library.host and not any(link.stage.spans_agents for link in self.links)
+
+    def run(
+        self,
+        values: Tree,
+        state: State,
+        present: Array = None,
+        info: NamedArrays = _NOTHING,
+        index: np.ndarray | None = None,
+    ) -> Tree:
+        """Rows that are not `present` keep their state, and give zeros. Given `index`, `values` has only those rows."""
+        rows = self.rows
+        if present is not None and self._gathers:
+            index, out = present.nonzero()[0], self.target.zeros(len(present))
+            if len(index):
+                self.target.put(out, index, self.run(self.source.take(values, index), state, None, info, index))
+            return out
+        if present is not None or index is not None:
+            rows = Rows(self.library, rows.index if index is None else index, rows.all_agents, rows.num_envs, present)
+        try:
+            for link in self.links:
+                if link.plain:
+                    values, _ = link.stage.forward(values, _NOTHING, _NOTHING, rows)
+                elif link.bound.entry is None:
+                    values = self._run_link(link, values, state, rows, index, info)
+                else:
+                    key = link.bound.entry
+                    values = values | {key: self._run_link(link, values[key], state, rows, index, info)}
+        except RowError as error:
+            row = self._name_row(int(rows.index[error.entry]))
+            raise DataError(f"{link.bound.spec.path}: {row} {error.problem}") from None
+        if present is not None:
+            return self.target.map(lambda leaf: self.library.zero_unless(present, leaf), values)
+        if not self._copies:
+            return values
+        if self.library.host:
+            return self.target.copy(values)
+        return self.target.map(self.library.copy, values)
+
+    def _run_link(
+        self, link: Link, values: Tree, state: State, rows: Rows, index: np.ndarray | None, info: NamedArrays
+    ) -> Tree:
+        stage, statistics, library = link.stage, link.bound.statistics, self.library
+        learn = link.bound.learning if self.learn is None else self.learn
+        if statistics and stage.has_kernel and library.host and library.kernels:
+            with statistics.lock:
+                if statistics.on_device:
+                    statistics.leave_device()
+                out = stage.run_in_place(values, state.get(link.key, _NOTHING), statistics, learn, rows)
+            if out is not None:
+                return out
+        if stage.numpy_only:
+            return stage.run_in_place(values, state[link.key], None, learn, rows)
+        return self._define(link, values, state, rows, index, info, learn)
+
+    def _define(
+        self,
+        link: Link,
+        values: Tree,
+        state: State,
+        given: Rows,
+        index: np.ndarray | None,
+        info: NamedArrays,
+        learn: bool,
+    ) -> Tree:
+        """A stage by its definition, in any array library."""
+        stage, own = link.stage, _taken(state.get(link.key, _NOTHING), index)
+        rows = Rows(self.library, given.index, given.all_agents, given.num_envs, given.present)
+        if stage.sees_last_step and self._actions:
+            last = _taken(state[self._prefix + LAST], index)
+            rows.action, rows.reward = self._actions.join([last[name] for name in self._actions.names]), last["reward"]
+        if stage.info_keys:
+            rows.info = _taken(info, index)
+        statistics = self._statistics(link, values, own, state, rows, learn)
+        if stage.draws_random:
+            rows.stream = _taken(state[link.key + RANDOM], index)
+        values, new = stage.forward(values, own, statistics, rows)
+        if link.initial:
+            self._keep(state, link.key, new, index, rows.present)
+        if rows.stream:
+            self._keep(state, link.key + RANDOM, rows.stream, index, given.present)
+        return values
+
+    def _statistics(
+        self, link: Link, values: Tree, own: NamedArrays, state: State, rows: Rows, learn: bool
+    ) -> NamedArrays:
+        """The stage's statistics, with this batch in them if it learns. Narrows `rows.present` to the usable rows."""
+        library, statistics, offered = self.library, link.bound.statistics, rows.present
+        if statistics is None:
+            return _NOTHING
+        if learn or own or library.host:  # a NaN in the state would reach the statistics later
+            usable = link.stage.usable(values, rows)
+            rows.present = usable if offered is None else offered & usable
+        if library.live:
+            if learn:
+                statistics.learn(values, own, rows)
+            return statistics.current(library)
+        if learn:
+            key = link.key
+            state[key + STATISTICS] = updated(link.stage, values, own, state[key + STATISTICS], rows)
+            skipped = ~rows.present if offered is None else offered != rows.present
+            state[key + SKIPPED] = {"rows": state[key + SKIPPED]["rows"] + rows.xp.count_nonzero(skipped)}
+        return state[link.key + STATISTICS]
+
+    def _keep(self, state: State, key: str, new: NamedArrays, index: np.ndarray | None, present: Array) -> None:
+        if index is not None:
+            for name, array in new.items():
+                state[key][name][index] = array
+        elif present is not None:
+            state[key] = {name: self.library.where(present, new[name], old) for name, old in state[key].items()}
+        else:
+            state[key] = new
+
+
+def _taken(arrays: NamedArrays, index: np.ndarray | None) -> NamedArrays:
+    if index is None:
+        return arrays
+    return {name: array if array is None else array[index] for name, array in arrays.items()}
