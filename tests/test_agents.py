@@ -138,7 +138,6 @@ def test_from_config_takes_spaces_by_agent():
         (["board_game", "connectors=flat"], "action_mask"),
         (["board_game", "num_envs=2"], "turn-based"),
         (["board_game", "wrappers=skip"], "wrappers.frame_skip"),
-        (["mpe", "wrappers=max_and_skip"], "wrappers.max_and_skip"),
         (["mpe", "num_envs=2", "backend=native"], "multi-agent"),
         (["env=CartPole-v1", "state_filters=mean_std"], "state_space"),
     ],

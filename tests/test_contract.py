@@ -22,6 +22,7 @@ NEST = spaces.Dict({"image": IMAGE, "place": VECTOR, "more": spaces.Tuple([space
 # Values for parameters that have no usable default, by the parameter's name.
 EXAMPLES = {
     "axes": [2, 0, 1],
+    "bins": 3,
     "drop": ["image"],
     "dtype": "float32",
     "factor": 0.5,

@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from envfactory.errors import located
 from envfactory.pipeline.statistics import Statistics
 from envfactory.spaces.encoding import digest
-from envfactory.spaces.structure import Space
+from envfactory.spaces.structure import ACTION_MASK, Space
 from envfactory.stages.base import BuiltIn
 from envfactory.stages.spec import Spec, match_agents
 from envfactory.stages.stack import Stacks
@@ -63,6 +65,7 @@ class Group:
     observations: list[BoundStage] = field(default_factory=list)
     rewards: list[BoundStage] = field(default_factory=list)
     actions: list[BoundStage] = field(default_factory=list)  # in run order, from the policy toward the env
+    info_mask: np.ndarray | None = None  # if the policy is offered moves that the env lacks: which are the env's
 
     @property
     def observation_space(self) -> Space:
@@ -71,6 +74,14 @@ class Group:
     @property
     def action_space(self) -> Space:
         return self.actions[0].after if self.actions else self.raw_action_space
+
+    def mask_moves(self, info: dict[str, Any], envs: tuple[int, ...] = ()) -> None:
+        """Put `info_mask` into an agent's info, with what the env's own mask there forbids."""
+        if self.info_mask is not None:
+            mask = np.tile(self.info_mask, (*envs, 1))
+            if ACTION_MASK in info:
+                mask[..., self.info_mask != 0] = info[ACTION_MASK]
+            info[ACTION_MASK] = mask
 
     @property
     def stages(self) -> list[BoundStage]:

@@ -25,7 +25,7 @@ from envfactory.spaces.encoding import digest
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, Space, box, describe, dict_space, row_bytes
 from envfactory.stages import Context
-from envfactory.stages.selection import HoldWithin, find_keys
+from envfactory.stages.selection import HoldWithin, WidenMask, find_keys
 from envfactory.stages.spec import Spec
 
 __all__ = ["REWARD_SPACE", "SOLE_AGENT", "STATE", "Blueprint", "BoundStage", "Group", "Plan"]
@@ -111,6 +111,7 @@ class Plan:
                     bound = _keeping_space(bound, space, context)
                 if spec.stack == "actions":
                     group.actions[:0] = reversed(bound)
+                    _mask_extra_moves(group, bound[0], context)
                 elif spec.stack == "rewards":
                     group.rewards += bound
                 else:
@@ -168,6 +169,19 @@ def _keeping_space(bound: list[BoundStage], space: Space, context: Context) -> l
     hold = HoldWithin()
     holding = BoundStage(spec, hold, space, hold.setup(space, context))
     return [holding, *bound] if spec.stack == "actions" else [*bound, holding]
+
+
+def _mask_extra_moves(group: Group, bound: BoundStage, context: Context) -> None:
+    """In the observation's mask if there is one. Otherwise the adapter writes one into `info`."""
+    if bound.entry is not None or (moves := bound.stage.legal_moves()) is None:
+        return
+    space = group.observation_space
+    if isinstance(space, spaces.Dict) and ACTION_MASK in space.spaces:
+        stage = WidenMask(moves=len(moves))
+        after = dict_space({**space.spaces, ACTION_MASK: stage.setup(space[ACTION_MASK], context)})
+        group.observations.append(BoundStage(bound.spec, stage, space, after, ACTION_MASK))
+    else:
+        group.info_mask = moves
 
 
 def _form(space: Space) -> list[tuple[object, ...]]:

@@ -38,6 +38,10 @@ def is_array(leaf: Space) -> bool:
     return isinstance(leaf, ARRAY_SPACES)
 
 
+def is_float_box(leaf: Space) -> bool:
+    return isinstance(leaf, spaces.Box) and np.dtype(leaf.dtype).kind == "f"
+
+
 def paths_as_declared(space: Space, path: Path = ()) -> list[Path]:
     """Paths to the leaves in the space's own key order."""
     if not is_composite(space):

@@ -174,6 +174,9 @@ class BuiltIn(Stage):
         """`update` and `forward` in one, on the state of all rows. None leaves this batch to the definition."""
         raise NotImplementedError
 
+    def invert(self, values: Tree) -> Tree:
+        raise ConfigError("has no inverse, so recorded actions can't be mapped back to the policy's. Switch it off.")
+
     def usable(self, values: Tree, rows: Rows) -> Array:
         """Which rows may enter the statistics. On the host it may raise instead."""
         raise NotImplementedError

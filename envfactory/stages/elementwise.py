@@ -1,19 +1,97 @@
 """Observation stages that change each number on its own."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
+from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.affine import Affine, clipper
-from envfactory.spaces.structure import Space, box
+from envfactory.spaces.structure import Space, box, is_float_box
+from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import param
-from envfactory.stages.selection import LeafMap, Leafwise
+from envfactory.stages.rows import Rows
+from envfactory.stages.selection import LeafMap, Leafwise, Selection
+
+Numbers = float | tuple[float, ...]
 
 
 def check_interval(low: float, high: float) -> None:
     if low > high:
         raise ConfigError(f"low is {low:g}, above high, {high:g}. Swap them.")
+
+
+def along_last_axis(name: str, numbers: Numbers, leaf: Space) -> np.ndarray:
+    """One number for all, or one for each place on the leaf's last axis, in the leaf's shape."""
+    if isinstance(numbers, tuple) and len(numbers) != (size := (1, *leaf.shape)[-1]):
+        raise ConfigError(f"{name} has {len(numbers)} numbers, but the last axis has {size}. Give {size}, or just one.")
+    return np.broadcast_to(numbers, (1, *leaf.shape))[0]
+
+
+def _float_dtype(leaf: Space) -> str:
+    return leaf.dtype.name if is_float_box(leaf) else "float32"
+
+
+class Scale(Leafwise, family="observation", name="scale"):
+    """Emit `factor * x + offset`. Whole numbers become float32."""
+
+    factor: Numbers = param("multiplies each value; a list runs along the last axis", default=1.0)
+    offset: Numbers = param("is added after that", default=0.0)
+
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        factor, offset = along_last_axis("factor", self.factor, leaf), along_last_axis("offset", self.offset, leaf)
+        convert = Affine(leaf.dtype, _float_dtype(leaf), scale=factor, offset=offset)
+        return convert.image(leaf), convert.apply
+
+
+class Symlog(Leafwise, family="observation", name="symlog"):
+    """Emit `sign(x) * log(1 + |x|)`, which shrinks large values and leaves small ones nearly alone."""
+
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        convert = partial(_symlog, _float_dtype(leaf))
+        low, high = convert(Library(), np.stack([leaf.low, leaf.high]))
+        return box(low, high, _float_dtype(leaf)), convert
+
+
+def _symlog(dtype: str, library: Library, batch: Array) -> Array:
+    xp, x = library.xp, library.cast(batch, "float64")
+    return library.cast(xp.sign(x) * xp.log(1 + xp.abs(x)), dtype)
+
+
+class Noise(BuiltIn, family="observation", name="noise"):
+    """Add random noise to each float, as a sensor would. Unless `when` says otherwise, it runs only in training."""
+
+    std: Numbers = param("the deviation of normal noise; a list runs along the last axis", default=0.0, least=0)
+    uniform: Numbers = param("also add noise that is even in `[-uniform, uniform]`", default=0.0, least=0)
+
+    default_when = "training"
+    selects_keys = draws_random = True
+
+    def setup(self, space: Space, context: Context) -> Space:
+        self.selection = Selection(space, context.keys, is_float_box, "a Box of floats")
+        self.fresh = self.selection.whole
+        stds = self.selection.each(partial(along_last_axis, "std", self.std))
+        widths = self.selection.each(partial(along_last_axis, "uniform", self.uniform))
+        self._sizes = [
+            [np.array(size, np.float32) if size.any() else None for size in pair]
+            for pair in zip(stds, widths, strict=True)
+        ]
+        reaches = [np.where(std > 0, np.inf, width.astype(np.float32)) for std, width in zip(stds, widths, strict=True)]
+        pairs = zip(self.selection.leaves, reaches, strict=True)
+        return self.selection.space(box(leaf.low - reach, leaf.high + reach, leaf.dtype) for leaf, reach in pairs)
+
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        library, noisy = rows.library, []
+        for leaf, x, (std, width) in zip(self.selection.leaves, self.selection.pick(values), self._sizes, strict=True):
+            if std is not None:
+                x = x + library.cast(rows.normal(leaf.shape) * rows.constant(std), leaf.dtype.name)
+            if width is not None:
+                x = x + library.cast((2 * rows.uniform(leaf.shape) - 1) * rows.constant(width), leaf.dtype.name)
+            noisy.append(library.copy(x) if std is None and width is None else x)
+        return self.selection.replace(values, noisy), state
 
 
 class Rescale(Leafwise, family="observation", name="rescale"):

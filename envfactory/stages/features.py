@@ -36,7 +36,7 @@ class _Adding(BuiltIn):
             return spaces.Tuple([*space.spaces, *(feature.space for feature in features)])
         entries = space.spaces if self._is_dict else {"obs": space}
         if taken := [key for key in self._keys if key in entries]:
-            raise ConfigError(f"key is {taken[0]}, which the observation already has. Choose another.")
+            raise ConfigError(f"would add the key {taken[0]}, which the observation already has. Choose another.")
         return dict_space({**entries, **{feature.key: feature.space for feature in features}})
 
     def _append(self, space: Space, features: Sequence[_Feature]) -> Space:
@@ -119,6 +119,9 @@ class Previous(_Adding, family="observation", name="previous"):
 
     action: bool = param("append the action", default=True)
     reward: bool = param("append the reward", default=True)
+    flatten: bool = param(
+        "false adds the entries `previous_action` and `previous_reward`, as `time_aware` adds one", default=True
+    )
 
     sees_last_step = True
 
@@ -132,7 +135,7 @@ class Previous(_Adding, family="observation", name="previous"):
         if self.reward:
             reward = box(-np.inf, np.inf, np.float32, (1,))
             features.append(_Feature("previous_reward", reward, [("previous reward", 1, "values")]))
-        return self.add(space, features, True)
+        return self.add(space, features, self.flatten)
 
     def initial_state(self) -> dict[str, np.ndarray]:
         return {"started": np.array(False)}
@@ -168,12 +171,15 @@ def _action_feature(layout: Sequence[Columns]) -> _Feature:
 class AgentId(_Adding, family="observation", name="agent_id"):
     """Append a one-hot of the agent's place in `possible_agents` to the flattened observation."""
 
+    flatten: bool = param("false adds the entry `agent_id`, as `time_aware` adds one", default=True)
+
     depends_on_agent = True
 
     def setup(self, space: Space, context: Context) -> Space:
         count = count_agents(context)
         self._one_hot, self._first_leaf = Flattener(spaces.Discrete(count)), first_leaf(space)
-        return self.add(space, [_Feature("agent_id", self._one_hot.space, [("agent", count, "agent id")])], True)
+        feature = _Feature("agent_id", self._one_hot.space, [("agent", count, "agent id")])
+        return self.add(space, [feature], self.flatten)
 
     def forward(
         self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows

@@ -91,9 +91,10 @@ class FrameStack(Windowed, family="observation", name="frame_stack"):
         "what stands before the episode's start; `reset` is its first observation", default="reset"
     )
     axis: Literal["new"] | int = param("a new leading axis, or an axis to join along", default="new")
+    dilation: int = param("show every `dilation`-th observation, the newest among them", default=1, least=1)
 
     def setup(self, space: Space, context: Context) -> Space:
-        self.open_windows(space, context, self.size)
+        self.open_windows(space, context, (self.size - 1) * self.dilation + 1)
         self.selection.each(self._check_axis)
         pairs = zip(self.selection.leaves, self.windows, strict=True)
         return self.selection.space(
@@ -120,6 +121,8 @@ class FrameStack(Windowed, family="observation", name="frame_stack"):
             raise ConfigError(f"axis is {self.axis}; give one from {-axes} to {axes - 1}, or new.")
 
     def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
+        if self.dilation > 1:
+            frames = frames[:, :: self.dilation, ...]
         if self.axis == "new" or frames.ndim == 2:
             return frames
         shape = list(frames.shape[2:])
@@ -137,18 +140,45 @@ class Delay(Windowed, family="observation", name="delay"):
     The zeros widen the declared space.
     """
 
-    steps: int = param("how late observations arrive", least=0)
+    steps: int = param("how many steps late it arrives", least=0)
+    max_steps: int | None = param(
+        "each row draws its lag for the episode, evenly from `steps` to this", default=None, least=0
+    )
+
+    def __post_init__(self) -> None:
+        self._longest = self.steps if self.max_steps is None else self.max_steps
+        if self._longest < self.steps:
+            raise ConfigError(f"max_steps is {self.max_steps}, below steps, {self.steps}. Swap them.")
+        self.draws_random = self._longest > self.steps
 
     def setup(self, space: Space, context: Context) -> Space:
-        self.open_windows(space, context, self.steps + 1)
+        self.open_windows(space, context, self._longest + 1)
         pairs = zip(self.selection.leaves, self.windows, strict=True)
         return self.selection.space(with_bounds(leaf, window.low, window.high) for leaf, window in pairs)
 
     def padding_of(self, leaf: Space) -> np.ndarray | None:
         return np.zeros((), leaf.dtype) if self._depth > 1 else None
 
+    def initial_state(self) -> dict[str, np.ndarray]:
+        return super().initial_state() | ({"place": np.array(0, np.int32)} if self.draws_random else {})
+
+    def memory(self) -> float:
+        return math.inf if self.draws_random else self.steps
+
+    def forward(
+        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Tree, NamedArrays]:
+        if self.draws_random:
+            drawn = rows.library.cast(rows.uniform() * (self._longest - self.steps + 1), "int32")
+            state = state | {"place": rows.where(state["started"], state["place"], drawn)}
+        return super().forward(values, state, statistics, rows)
+
     def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
-        return frames[:, 0, ...]
+        if not self.draws_random:
+            return frames[:, 0, ...]
+        xp, place = library.xp, library.cast(state["place"], "int64")
+        all_frames = xp.reshape(frames, (-1, *frames.shape[2:]))
+        return xp.take(all_frames, library.row_numbers(place) * self._depth + place, axis=0)
 
 
 def _slide(frames: np.ndarray, values: np.ndarray, out: np.ndarray, started: np.ndarray, repeats_first: bool) -> None:

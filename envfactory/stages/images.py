@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -26,6 +27,18 @@ def _blended(leaf: spaces.Box, shape: tuple[int, ...]) -> tuple[spaces.Box, floa
     """The space of weighted means of this leaf's elements, and its bounds."""
     low, high = float(leaf.low.min()), float(leaf.high.max())
     return box(low, high, leaf.dtype, shape), low, high
+
+
+def _check_height_and_width(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise ConfigError(f"shape is {format_value(shape)}; give a height and a width, such as [84,84].")
+
+
+def _count_channels(leaf: Space) -> int:
+    height, _, channels = (*leaf.shape, 1)[:3]
+    if channels > max(height, 4):
+        raise ConfigError("its channels seem to come first. Put this stage before frame_stack and transpose.")
+    return channels
 
 
 class Grayscale(Leafwise, family="observation", name="grayscale"):
@@ -77,19 +90,14 @@ class Resize(Leafwise, family="observation", name="resize"):
     needs = "a uint8 or float image of shape (height, width) or (height, width, channels)"
 
     def __post_init__(self) -> None:
-        if len(self.shape) != 2:
-            raise ConfigError(f"shape is {format_value(self.shape)}; give a height and a width, such as [84,84].")
+        _check_height_and_width(self.shape)
 
     def accepts(self, leaf: Space) -> bool:
         return _is_image(leaf) and len(leaf.shape) in (2, 3)
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        height, _, channels = (*leaf.shape, 1)[:3]
-        if channels > max(height, 4):
-            raise ConfigError("its channels seem to come first. Put resize before frame_stack and transpose.")
-        limits.check_observation_size(
-            math.prod(self.shape) * channels, f"Choose a shape below {format_value(self.shape)}."
-        )
+        size = math.prod(self.shape) * _count_channels(leaf)
+        limits.check_observation_size(size, f"Choose a shape below {format_value(self.shape)}.")
         resampler = _Resampler(leaf, self.shape)
         return resampler.space, resampler.apply
 
@@ -153,6 +161,39 @@ def _taps(old: int, new: int, shrinks: bool) -> tuple[np.ndarray, np.ndarray]:
         share = (position + 1 - (first + 1) * inverse).clip(0) % 1
         source, weights = np.stack([first, first + 1]), np.stack([1 - share, share])
     return source.clip(0, old - 1), weights
+
+
+class Crop(Leafwise, family="observation", name="crop"):
+    """Cut a rectangle out of each image."""
+
+    shape: tuple[int, ...] = param("its height and width", least=1)
+    corner: Literal["center"] | tuple[int, ...] = param("its `[top, left]`, or `center`", default="center", least=0)
+
+    needs = "an image of shape (height, width) or (height, width, channels)"
+
+    def __post_init__(self) -> None:
+        _check_height_and_width(self.shape)
+        if self.corner != "center" and len(self.corner) != 2:
+            raise ConfigError(f"corner is {format_value(self.corner)}; give a top and a left, such as [34,0].")
+
+    def accepts(self, leaf: Space) -> bool:
+        return isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3)
+
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        _count_channels(leaf)
+        spare = np.subtract(leaf.shape[:2], self.shape)
+        corner = spare // 2 if self.corner == "center" else np.array(self.corner)
+        if (corner > spare).any() or (spare < 0).any():
+            raise ConfigError(
+                f"a rectangle of {format_value(self.shape)} at {format_value(self.corner)} does not fit in "
+                f"{format_value(leaf.shape[:2])}. Make shape smaller, or move corner."
+            )
+        part = tuple(slice(start, start + size) for start, size in zip(corner.tolist(), self.shape, strict=True))
+        return rearranged(leaf, lambda bound: bound[part]), partial(_crop, (slice(None), *part, ...))
+
+
+def _crop(part: tuple[object, ...], library: Library, batch: Array) -> Array:
+    return library.copy(batch[part])
 
 
 class Transpose(Leafwise, family="observation", name="transpose"):

@@ -12,6 +12,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any, Literal, dataclass_transform
 
 import numpy as np
+import tree
 
 from envfactory.errors import ConfigError, suggest
 
@@ -62,7 +63,7 @@ class Parameter:
             words = [option for option in choices(self.hint) if isinstance(option, str)]
             hint = f" {suggest(value, words)}" if len(words) > 1 and isinstance(value, str) else ""
             raise ConfigError(f"{path} is {value!r:.80}, but must be {describe_type(self.hint)}.{hint}") from None
-        for number in typed if isinstance(typed, tuple) else [typed]:
+        for number in tree.flatten(typed):
             if isinstance(number, int | float) and (problem := self._out_of_range(number)):
                 raise ConfigError(f"{path} is {format_value(typed)}, but must be {problem}.")
         return typed
@@ -188,6 +189,8 @@ def _convert_to(value: Any, hint: Any) -> Any:
     if origin in (tuple, list):
         items = value if isinstance(value, list | tuple | np.ndarray) else [value]
         return origin(_convert(item, (*typing.get_args(hint), Any)[0]) for item in items)
+    if hint == dict[str, float] and isinstance(value, Mapping):
+        return {str(key): _convert(number, float) for key, number in value.items()}
     if hint is bool:
         if (flag := as_flag(value)) is None:
             raise ValueError
@@ -215,6 +218,7 @@ def describe_type(hint: Any) -> str:
             plural = {int: "whole numbers", float: "numbers", str: "names"}
             return f"a list of {plural.get((*typing.get_args(option), Any)[0], 'values')}"
         words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "null"}
+        words[dict[str, float]] = "a mapping of names to numbers"
         return words.get(option, "a mapping" if origin is dict else "a value")
 
     return " or ".join(map(one, alternatives(hint)))

@@ -1,14 +1,18 @@
 """Reward stages with no state."""
 
+from typing import Literal
+
 import numpy as np
 
-from envfactory.arrays import Array, Library
-from envfactory.errors import ConfigError
+from envfactory.arrays import Array, Library, NamedArrays
+from envfactory.errors import ConfigError, RowError, suggest
 from envfactory.spaces.affine import Affine
 from envfactory.spaces.structure import Space, box
-from envfactory.stages.base import Context
-from envfactory.stages.elementwise import check_interval
+from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.elementwise import Symlog, check_interval
+from envfactory.stages.features import count_agents
 from envfactory.stages.params import param
+from envfactory.stages.rows import Rows
 from envfactory.stages.selection import LeafMap, Leafwise, Stateless
 
 
@@ -56,3 +60,66 @@ class Scale(Leafwise, family="reward", name="scale"):
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         convert = Affine(np.float64, np.float64, scale=self.factor, offset=self.offset)
         return convert.image(leaf), convert.apply
+
+
+class SymlogReward(Symlog, family="reward", name="symlog"):
+    """Emit `sign(r) * log(1 + |r|)`."""
+
+
+class AddInfo(BuiltIn, family="reward", name="add_info"):
+    """Add `weight * info[key]` for each of the `weights`. The episode's reported return stays the raw one."""
+
+    weights: dict[str, float] = param("a weight for each key of the env's `info`")
+    default: float | None = param("stands in where `info` lacks a key; null makes that an error", default=None)
+
+    fresh = True
+
+    def __post_init__(self) -> None:
+        if not self.weights:
+            raise ConfigError("weights is empty. Give a weight for a key of info, as in {cost: -0.1}.")
+        self.info_keys = tuple(self.weights)
+
+    def setup(self, space: Space, context: Context) -> Space:
+        return box(-np.inf, np.inf, np.float64, ())
+
+    def forward(
+        self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Array, NamedArrays]:
+        for key, weight in self.weights.items():
+            term = rows.info[key]
+            lacking = rows.xp.isnan(term)
+            if self.default is not None:
+                term = rows.where(lacking, rows.xp.full_like(term, self.default), term)
+            elif rows.library.host and lacking.any():
+                known = suggest(key, (other for other in rows.info if other not in self.weights))
+                fix = "If the env gives it only at times, set the stage's default."
+                raise RowError(lacking.argmax(), f"has no number under {key} in its info. {known} {fix}")
+            values = values + weight * term
+        return values, state
+
+
+class Team(BuiltIn, family="reward", name="team"):
+    """Give each agent the mean or the sum of the rewards of its team.
+
+    The team is the agents that this stage covers and that are present in the same env.
+    """
+
+    reduce: Literal["mean", "sum"] = param("how the rewards are pooled", default="mean")
+
+    fresh = spans_agents = True
+
+    def setup(self, space: Space, context: Context) -> Space:
+        count_agents(context)
+        return box(-np.inf, np.inf, np.float64, ())
+
+    def forward(
+        self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
+    ) -> tuple[Array, NamedArrays]:
+        xp, by_env, counted = rows.xp, (-1, rows.num_envs), rows.xp.ones_like(values)
+        if rows.present is not None:
+            values, counted = (rows.library.zero_unless(rows.present, one) for one in (values, counted))
+        values = xp.reshape(values, by_env)
+        pooled = xp.sum(values, axis=0)
+        if self.reduce == "mean":
+            pooled = pooled / xp.clip(xp.sum(xp.reshape(counted, by_env), axis=0), min=1.0)
+        return xp.reshape(xp.zeros_like(values) + pooled, (-1,)), state

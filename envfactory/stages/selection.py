@@ -3,13 +3,24 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.spaces.affine import clipper
 from envfactory.spaces.nest import nest_of
-from envfactory.spaces.structure import ACTION_MASK, Space, bounds, compose, describe, dotted, is_array, leaves
+from envfactory.spaces.structure import (
+    ACTION_MASK,
+    Space,
+    bounds,
+    compose,
+    describe,
+    dotted,
+    is_array,
+    leaves,
+    with_bounds,
+)
 from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.rows import Rows
 
@@ -151,3 +162,18 @@ class HoldWithin(Stateless):
 
     def invert(self, values: Tree) -> Tree:
         return values
+
+
+class WidenMask(Stateless):
+    """Gives an action mask a 0 for each move that the policy is offered and the env lacks."""
+
+    moves: int
+
+    def setup(self, space: Space, context: Context) -> Space:
+        self._places = np.arange(self.moves).clip(max=space.shape[0] - 1)
+        self._is_own = np.arange(self.moves) < space.shape[0]
+        return with_bounds(space, np.zeros(self.moves, space.dtype), np.ones(self.moves, space.dtype))
+
+    def convert(self, library: Library, values: Array) -> Array:
+        wide = library.xp.take(values, library.constant(self._places), axis=1)
+        return library.xp.where(library.constant(self._is_own), wide, library.xp.zeros_like(wide))

@@ -1,6 +1,7 @@
 """One stage of a stack as plain, checked data."""
 
 import fnmatch
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -150,8 +151,11 @@ def _registered_type(stack: str, written: str, path: str, explicit: bool) -> str
     if kind in known:
         return kind
     homes = [other for other, family in STACKS.items() if kind in REGISTRY[family] and other != "state_filters"]
-    fix = f"It belongs in {' or '.join(homes)}." if homes else suggest(kind, known)
-    if not (homes or explicit):
+    fix = suggest(kind, known)
+    if homes:  # the same word may mean another thing there, so say what it does
+        does = str(inspect.getdoc(REGISTRY[STACKS[homes[0]]][kind])).splitlines()[0]
+        fix = f'One of that name belongs in {" or ".join(homes)}: "{does}" If you meant another: {fix}'
+    elif not explicit:
         fix += f" For a name of your own, also set {path}.type or {path}._target_."
     raise ConfigError(f"{path}: there is no {STACKS[stack]} stage called {written}. {fix}")
 

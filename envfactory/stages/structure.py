@@ -1,19 +1,20 @@
 """Stages that choose and lay out the parts of an observation."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Library, Tree
+from envfactory.arrays import Array, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Flattener
 from envfactory.spaces.nest import FLOAT32
 from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
 from envfactory.stages.base import Context
 from envfactory.stages.params import format_value, param
-from envfactory.stages.selection import Stateless, find_keys
+from envfactory.stages.selection import LeafMap, Leafwise, Stateless, find_keys
 
 
 class Flatten(Stateless, family="observation", name="flatten"):
@@ -77,6 +78,26 @@ class Select(Stateless, family="observation", name="select"):
 
     def keeping_mask(self, path: str, other_keys: Sequence[str]) -> str:
         return "Keep action_mask in the selection"
+
+
+class Reshape(Leafwise, family="observation", name="reshape"):
+    """Lay out the same numbers in another shape, in C order."""
+
+    shape: tuple[int, ...] = param("the new shape; one size may be -1, for whatever is left", least=-1)
+
+    def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
+        try:
+            space = rearranged(leaf, lambda bound: bound.reshape(self.shape))
+        except ValueError:
+            raise ConfigError(
+                f"shape is {format_value(self.shape)}, but there are {leaf.low.size} numbers. "
+                "Give sizes with that product."
+            ) from None
+        return space, partial(_reshape, (-1, *space.shape))
+
+
+def _reshape(shape: tuple[int, ...], library: Library, batch: Array) -> Array:
+    return library.copy(library.xp.reshape(batch, shape))
 
 
 class _OnElements(Stateless):

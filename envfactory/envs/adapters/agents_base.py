@@ -19,6 +19,7 @@ class AgentsAdapter(Adapter):
         super()._attach(config, plan)
         self._row_agents = self._driver.layout.agents
         groups = {agent: plan.group_of(agent) for agent in plan.blueprint.agents}
+        self._masked = {agent: group for agent, group in groups.items() if group.info_mask is not None}
         # Each agent has space objects of its own, since seeding one must not seed another's.
         self.observation_spaces = {agent: copy.deepcopy(group.observation_space) for agent, group in groups.items()}
         self.action_spaces = {agent: copy.deepcopy(group.action_space) for agent, group in groups.items()}
@@ -51,6 +52,10 @@ class AgentsAdapter(Adapter):
             raise
         raw = [driver.groups[0].raw_observations.read_one(state)]
         driver.shown = driver.start(raw) if starting else driver.step(raw, np.zeros(1))[0]
+
+    def _mask_moves(self, infos: dict[Hashable, dict]) -> None:
+        for agent in self._masked.keys() & infos.keys():
+            self._masked[agent].mask_moves(infos[agent])
 
     def _mask(self, agents: Container[Hashable]) -> np.ndarray:
         return np.array([agent in agents for agent in self._row_agents])

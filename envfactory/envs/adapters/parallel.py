@@ -144,6 +144,8 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         own: ByAgent = {agent: owned({**info}) if (info := infos.get(agent)) else {} for agent in present}
         if not infos.keys() <= self._everyone:
             own |= {key: owned(value) for key, value in infos.items() if key not in self._everyone}
+        if self._masked:
+            self._mask_moves(own)
         return own
 
 

@@ -186,6 +186,9 @@ class MultiAgentVectorEnv(VectorAdapter):
         given, masks = info.get(INFOS, {}), {f"_{agent}" for agent in self._spans}
         infos = {agent: dict(given.get(agent, {})) for agent in self.possible_agents}
         infos |= {key: value for key, value in given.items() if key not in infos and key not in masks}
+        for rows in self._groups:
+            for agent in rows.agents:
+                rows.group.mask_moves(infos[agent], (self._count,))
         for agent, span in self._spans.items():
             if ended and ended.rows[span].any():
                 infos[agent] |= self._episode_info(ended, span)

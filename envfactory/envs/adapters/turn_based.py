@@ -96,6 +96,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
         self.infos = {
             key: owned(info) for key, info in env.infos.items() if key in env.agents or key not in self._alone
         }
+        self._mask_moves(self.infos)
         for agent in env.agents:
             seat = self._seats.setdefault(agent, _Seat())
             # A finished agent is paid at once, though it may wait several steps for its last turn.

@@ -31,7 +31,7 @@ class Sb3Env(EnvAccess):
         self._observations, self._actions = nest_of(self.observation_space), nest_of(self.action_space, "action")
         self._playing = np.ones(self.num_envs, bool)
         self._shown: Any = None
-        self._had_mask = False
+        self._had_mask = any(group.info_mask is not None for group in plan_of(env).groups)
         self._shown_infos: list[dict] = []  # those that came with the observations that are shown
 
     def reset(self) -> Any:
@@ -151,11 +151,11 @@ class Sb3Env(EnvAccess):
     def _gives_masks(self) -> bool:
         if not isinstance(self.action_space, masks.MASKABLE):
             return False
-        if masks.is_in(self.observation_space):
+        if self._had_mask or masks.is_in(self.observation_space):
             return True
         if self._shown is None:
             return masks.is_in_first_info(self._config)
-        self._had_mask = self._had_mask or any(ACTION_MASK in info for info in self._shown_infos)
+        self._had_mask = any(ACTION_MASK in info for info in self._shown_infos)
         return self._had_mask
 
     def _masks(self) -> list[np.ndarray]:
