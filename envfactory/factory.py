@@ -70,6 +70,8 @@ def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
 
 def build(config: Config, training: Plan | None = None, watcher: Callable[[RowLayout], None] | None = None) -> Env:
     """`training` makes it an evaluation env that follows that plan. `watcher` may put taps on its rows."""
+    if config.record is True:
+        raise ConfigError("record is true, but this is no Hydra job with a directory. Give one, as in record=runs/0.")
     maker = Maker(config, evaluation=training is not None)
     first, blueprint = maker.first()
     try:
@@ -86,7 +88,7 @@ def build(config: Config, training: Plan | None = None, watcher: Callable[[RowLa
 def checked_plan(config: Config) -> Plan:
     """The plan that `build` would use, after the same checks, with no more than one env of each kind made."""
     narrow = config.replace(num_envs=config.num_envs and 1, backend=config.backend.replace("async", "sync"))
-    env = build(narrow)
+    env = build(narrow.replace(record=False))
     env.close()
     plan = plan_of(env)
     plan.check_memory(config.num_envs or 1)

@@ -55,8 +55,16 @@ def refuse_losses(mapping: Mapping[str, Any]) -> None:
             _refuse_changed_order(parts, path)
 
 
+def job_directory() -> str | None:
+    return HydraConfig.get().runtime.output_dir if HydraConfig.initialized() else None
+
+
+def job_overrides() -> list[str]:
+    return list(HydraConfig.get().overrides.task) if HydraConfig.initialized() else []
+
+
 @functools.lru_cache(maxsize=1)
-def _read_job(config_name: str | None, lines: tuple[str, ...], job_directory: str) -> tuple[list[Layer], list[str]]:
+def _read_job(config_name: str | None, lines: tuple[str, ...], directory: str) -> tuple[list[Layer], list[str]]:
     """The job's layers in merging order, and the keys at which the plugin's experiments stand."""
     loader = GlobalHydra.instance().config_loader()
     try:

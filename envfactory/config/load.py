@@ -1,14 +1,22 @@
 """Composing and checking in one call."""
 
+import os
+
 from omegaconf import DictConfig, OmegaConf
 
 from envfactory.config.compose import Request, Source
+from envfactory.config.host import job_directory
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import without_blanks
 
 
 def read_config(*arguments: Source) -> Config:
-    return Request.of(*arguments).config()
+    config = Request.of(*arguments).config()
+    # Settled now, since the env may be made in another process or after a change of directory.
+    record = job_directory() if config.record is True else config.record
+    if isinstance(record, str):
+        config.record = os.path.abspath(os.path.expanduser(record))
+    return config
 
 
 def load_config(*arguments: Source) -> DictConfig:

@@ -44,6 +44,9 @@ class Settings(Declared):
     restore: str | None = param("a saved pipeline whose statistics are loaded", default=None)
     frozen: bool = param("apply the restored statistics without updating them", default=False)
     raw_info: bool = param("put `raw_obs` and `raw_reward` in `info`, for replay buffers", default=False)
+    record: bool | str | None = param(
+        "a directory to write each episode to, for `envfactory report`; true is the Hydra job's", default=False
+    )
     workers: Literal["auto"] | int | None = param(
         "processes for `async`; `auto` is one for each usable core, and null one for each env", default=None, least=1
     )

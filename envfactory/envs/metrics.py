@@ -8,7 +8,8 @@ import numpy as np
 from envfactory.pipeline.plan import SOLE_AGENT
 
 RETURN, LENGTH = "return", "length"
-_NOT_METRICS = frozenset({RETURN, LENGTH, "filler", "life_lost", "raw_obs", "raw_reward"})
+_OURS = RETURN, LENGTH, "episode", "filler", "life_lost", "raw_obs", "raw_reward"
+NOT_METRICS = frozenset([*_OURS, *(f"_{key}" for key in _OURS)])
 
 
 def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
@@ -32,7 +33,7 @@ def numbers_in_batch(info: Mapping[Any, Any], agent: Any, env: int) -> dict[str,
 
 
 def _is_metric(key: Any) -> bool:
-    return isinstance(key, str) and key not in _NOT_METRICS and not key.startswith("_") and key.isprintable()
+    return isinstance(key, str) and key not in NOT_METRICS and not key.startswith("_") and key.isprintable()
 
 
 def _is_number(value: Any) -> bool:

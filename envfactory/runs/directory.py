@@ -11,6 +11,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
+from envfactory.envs import record
 from envfactory.errors import ConfigError
 from envfactory.files import (
     NewerFormatError,
@@ -67,8 +68,9 @@ def claim(wanted: Path, timed: bool) -> Iterator[Path]:
                     f"hydra.run.dir is {wanted}, whose {present[0]} would be overwritten. Choose another."
                 )
             earlier = new_directory(directory / "earlier")
-            for name in present:
-                (directory / name).rename(earlier / name)
+            for name in (*FILES, record.MANIFEST, record.EPISODES):
+                if (directory / name).exists():
+                    (directory / name).rename(earlier / name)
         yield directory
 
 

@@ -11,7 +11,7 @@ from envfactory.advice.health import Health
 from envfactory.advice.stacks import stack_warnings
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
-from envfactory.envs.adapters import plan_of
+from envfactory.envs.adapters import adapter_of, plan_of
 from envfactory.envs.seeds import derived_seed
 from envfactory.factory import build
 from envfactory.files import write_atomically
@@ -35,12 +35,12 @@ class Run:
     def __init__(self, config: Config) -> None:
         self.config, self._health = resolved(config), Health()
         self.learner = read_learner(self.config.learner)[0]
-        self._env = build(self.config, watcher=self._health.watch)
+        self._env = self._build()
         if self.learner._resets_each_env and not getattr(self._env, "resets_partly", True):
             # The config means the same on sync, and config.yaml will say that it ran there.
             self.close()
             self.config = self.config.replace(backend="sync")
-            self._env = build(self.config, watcher=self._health.watch)
+            self._env = self._build()
         try:
             self.learner.setup(self._env, derived_seed(config.seed, "learner"))
             self.warnings = stack_warnings(plan_of(self._env), config.silence)
@@ -49,6 +49,10 @@ class Run:
         except BaseException:
             self.close()
             raise
+
+    def _build(self) -> Any:
+        """It records nothing until `execute`, which knows the directory."""
+        return build(self.config.replace(record=False), watcher=self._health.watch)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -67,6 +71,8 @@ class Run:
             config = config.replace(restore=str(files.keep_restored(directory, self._restored)))
         write_atomically(directory / files.CONFIG, as_yaml(config.as_mapping()).encode())
         try:
+            if config.record:
+                adapter_of(self._env)._record_to(directory if config.record is True else Path(config.record))
             result = {"status": files.OK} | self.train(on_progress) | about
             files.write_weights(directory, self.learner.weights())
         except (Exception, SystemExit) as error:

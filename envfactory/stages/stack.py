@@ -155,6 +155,18 @@ def stacks_as_mapping(stacks: Stacks) -> dict[str, dict[str, Any]]:
     return {stack: {spec.name: spec.as_mapping() for spec in specs} for stack, specs in stacks.items()}
 
 
+def stacks_in_brief(stacks: Stacks) -> dict[str, list[str]]:
+    """For a report: each stage's name, with the parameters that differ from its defaults."""
+    return {
+        stack: [
+            " ".join([spec.name, *(f"{key}={format_value(value)}" for key, value in spec.changed().items())])
+            for spec in specs
+        ]
+        for stack, specs in stacks.items()
+        if specs
+    }
+
+
 def step_limit(wrappers: Iterable[Spec], simulator_limit: int | None) -> int | None:
     """The most agent steps in an episode."""
     limit = simulator_limit

@@ -73,7 +73,8 @@ def _work(directory: Path) -> None:
     from envfactory.runs.run import Run
 
     config = read_config(directory / CONFIG)
-    # Jobs would mix their videos in one folder.
+    # Jobs would mix their records and videos in one folder.
+    config.record = bool(config.record)
     wrappers = tuple(
         dataclasses.replace(spec, params=spec.params | {"folder": str(directory / "videos")})
         if spec.type == "record_video"

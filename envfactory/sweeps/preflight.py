@@ -11,8 +11,8 @@ from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.errors import ConfigError
 from envfactory.runs.run import Run, resolved
-from envfactory.stages.params import format_value
 from envfactory.stages.spec import STACKS
+from envfactory.stages.stack import stacks_in_brief
 from envfactory.sweeps.directory import Job, Sweep, label
 from envfactory.sweeps.grid import Grid, expand
 
@@ -59,7 +59,8 @@ def check_sweep(request: Request) -> Checked:
             )
             notes.append(f"{same}, so only the first is run.")
         else:
-            jobs[text] = Job(len(jobs), point, swept, config.seed, str(config.env), _stacks(config), text)
+            stages = stacks_in_brief(config.stacks)
+            jobs[text] = Job(len(jobs), point, swept, config.seed, str(config.env), stages, text)
     if mistakes:
         listed = [f"With {name}: {error}" if name else error for error, name in mistakes.items()]
         raise ConfigError("no job was run. " + ("\n- ".join(["", *listed]) if len(listed) > 1 else listed[0]))
@@ -68,17 +69,6 @@ def check_sweep(request: Request) -> Checked:
     python_path = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     sweep = Sweep(arguments, list(jobs.values()), grid.hydra, grid.hydra_overrides, os.getcwd(), python_path)
     return Checked(sweep, next(iter(variants.values())), list(dict.fromkeys(notes)), warnings)
-
-
-def _stacks(config: Config) -> dict[str, list[str]]:
-    return {
-        stack: [
-            " ".join([spec.name, *(f"{key}={format_value(value)}" for key, value in spec.changed().items())])
-            for spec in specs
-        ]
-        for stack, specs in config.stacks.items()
-        if specs
-    }
 
 
 def _check_baselines(grid: Grid) -> list[str]:

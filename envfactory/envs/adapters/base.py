@@ -1,12 +1,14 @@
 """What every adapter holds: a driver for its rows, their pipeline, and the config's seed."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from envfactory.config.settings import Config
+from envfactory.envs.record import Recorder, start_record
 from envfactory.envs.seeds import env_seeds
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.driver import Driver
@@ -42,6 +44,22 @@ class Adapter:
         )
         self._was_reset = False
         self._ready = False  # also false while a step is under way, so that an error leaves it so
+        self._recorder: Recorder | None = None
+        if isinstance(config.record, str):
+            self._record_to(Path(config.record))
+
+    def _record_to(self, directory: Path) -> None:
+        self._config, plan = self._config.replace(record=str(directory.absolute())), self._driver.layout.plan
+        start_record(directory, self._config, plan)
+        self._recorder = Recorder(directory.absolute(), plan)
+
+    def close(self, **options: Any) -> None:
+        try:
+            # An env that was made only for its spaces must not replace the statistics of one that has trained.
+            if self._recorder and self._episodes.clock:
+                self._recorder.flush()
+        finally:
+            self.env.close(**options)
 
     def _seeds(self, given: Seeds, envs: np.ndarray | None = None) -> Any:
         """What to reset the envs with: `given`, or at the first reset one seed each drawn from the config's.

@@ -71,8 +71,10 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
             rewards = {agent: rewards[agent] for agent in present}
         if ended:
             for row in np.flatnonzero(ended.rows):
-                episode = {"r": ended.returns[row].item(), "l": ended.lengths[row].item()}
-                infos[self._row_agents[row]]["episode"] = episode
+                agent, earned, length = self._row_agents[row], ended.returns.item(row), ended.lengths.item(row)
+                if self._recorder:
+                    self._recorder.add(agent, infos[agent], earned, length)
+                infos[agent]["episode"] = {"r": earned, "l": length}
         if self._raw_info:
             raw = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:

@@ -10,6 +10,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
 from envfactory.envs.backends.agents import INFOS, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
+from envfactory.envs.record import Recorder
 from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline.driver import Boundaries, Ended
 from envfactory.pipeline.plan import Plan
@@ -79,6 +80,8 @@ class MultiAgentVectorEnv(VectorAdapter):
                 final |= {"final_state": self.state(), "_final_state": over.copy()}
             self._start(observations, info[REPORT], over)
         infos = self._infos(info, observations, ended) | final
+        if ended and self._recorder:
+            self._record(self._recorder, infos, ended)
         for agent, place in self._places.items() if self._raw_info else ():
             infos[agent]["raw_reward"] = report[:, REWARD, place].copy()
         terminations, truncations = (self._split(self._line(report, line) != 0) for line in (TERMINATED, TRUNCATED))
@@ -98,6 +101,13 @@ class MultiAgentVectorEnv(VectorAdapter):
         if self.state_space is None:
             return np.array(self.call("state"))
         return nest_of(self.state_space).read_rows(self.call("state"))
+
+    def _record(self, recorder: Recorder, infos: ByAgent, ended: Ended) -> None:
+        restarted = np.tile(infos.get("_final_info", np.zeros(self._count, bool)), len(self._spans))
+        for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info"))):
+            for agent, span in self._spans.items() if rows.any() else ():
+                own = Ended(rows[span], ended.returns[span], ended.lengths[span])
+                recorder.add_batch(agent, source[agent], own, self._driver.layout.library)
 
     def _playing_rows(self) -> np.ndarray:
         over = self._episodes.over

@@ -14,7 +14,7 @@ from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators import answers
 from envfactory.pipeline.driver import Boundaries
 from envfactory.pipeline.hand import info_columns
-from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.plan import SOLE_AGENT, Plan
 from envfactory.stages.wrappers.base import LIFE_LOST
 
 
@@ -64,7 +64,10 @@ class SingleEnv(Adapter, gym.Wrapper):
             info_columns([info], self._info_keys),
         )
         if ended:
-            info["episode"] = {"r": ended.returns.item(), "l": ended.lengths.item()}
+            earned, length = ended.returns.item(), ended.lengths.item()
+            if self._recorder:
+                self._recorder.add(SOLE_AGENT, info, earned, length)
+            info["episode"] = {"r": earned, "l": length}
         if self._raw_info:
             info["raw_obs"], info["raw_reward"] = copy.deepcopy(observation), reward
         self._ready = True

@@ -31,6 +31,7 @@ class _Seat:
     moved: bool = False  # and the move's reward has not yet gone through the stages
     taken: float = 0.0  # of its raw reward, what has gone through
     given: float = 0.0  # what that became
+    recorded: bool = False  # a finished agent may wait several steps for its last turn
 
 
 class TurnBasedEnv(AgentsAdapter, BaseWrapper):
@@ -131,7 +132,11 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
     def _report(self, agent: Hashable, seat: _Seat) -> None:
         if self._is_over(agent):
             row, episodes = self._alone[agent], self._episodes
-            self.infos[agent]["episode"] = {"r": episodes.returns[row].item(), "l": episodes.lengths[row].item()}
+            earned, length = episodes.returns[row].item(), episodes.lengths[row].item()
+            if self._recorder and not seat.recorded:
+                self._recorder.add(agent, self.infos[agent], earned, length)
+                seat.recorded = True
+            self.infos[agent]["episode"] = {"r": earned, "l": length}
         if self._raw_info:
             self.infos[agent]["raw_reward"] = seat.taken
 

@@ -12,7 +12,7 @@ from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
 from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline.driver import Boundaries
-from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.plan import SOLE_AGENT, Plan
 from envfactory.spaces.nest import BOOL, FLOAT64
 from envfactory.stages.wrappers.base import LIFE_LOST
 
@@ -87,6 +87,8 @@ class SingleAgentVectorEnv(VectorAdapter):
             [shown], rewards, ended = self._driver.step([raw], raw_rewards, boundaries, columns)
             if ended:
                 info |= self._episode_info(ended)
+                if self._recorder:
+                    self._recorder.add_batch(SOLE_AGENT, info, ended, self._library)
         if self._raw_info:
             self._add_raw(info, raw)
             paid = (
@@ -108,6 +110,8 @@ class SingleAgentVectorEnv(VectorAdapter):
         if ended:
             info |= self._episode_info(ended)
             ending |= self._episode_info(ended)
+            if self._recorder:
+                self._recorder.add_batch(SOLE_AGENT, ending, ended, self._library)
         info["final_info"], info["_final_info"] = ending, own(done)
         if last is not None:
             info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), own(done)

@@ -1,0 +1,159 @@
+"""`record`: every kind of env writes the episodes that it reports."""
+
+import copy
+import json
+import multiprocessing
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from fakes import undrawn  # noqa: F401
+from tools import python, wait_until
+
+import envfactory
+from envfactory import ConfigError, Pipeline
+from envfactory.envs import record
+from envfactory.reports.episodes import read_episodes
+
+
+class Counts(gym.Env):
+    """Its nth episode has n steps, each paying 2, and succeeds if n is even."""
+
+    observation_space, action_space = gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(2)
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes, self.steps = self.episodes + 1, 0
+        return np.zeros(1, np.float32), {"is_success": False}
+
+    def step(self, action):
+        self.steps += 1
+        info = {"is_success": self.steps % 2 == 0, "words": "no number"}
+        return np.full(1, self.steps, np.float32), 2.0, self.steps == self.episodes, False, info
+
+
+COUNTS = "env=test_record:Counts", "filters=mean_std", "rewards=sign", "record=out"
+
+
+def play(env, episodes):
+    for _ in range(episodes):
+        env.reset()
+        while not env.step(0)[2]:
+            pass
+    return env
+
+
+def recorded(role="training"):
+    return read_episodes(Path("out"), role).values.tolist()
+
+
+def saved_count():
+    return Pipeline.load("out/pipeline.safetensors").statistics()["filters.mean_std"]["count"]
+
+
+def test_a_single_env_and_its_evaluation_env(cli):
+    env = play(envfactory.make(*COUNTS), 3)
+    play(envfactory.make_eval(env, "connectors.noise={std:1,when:evaluation}"), 2).close()
+    play(envfactory.make_eval(env, "record=false"), 1).close()
+    env.close()
+    assert recorded() == [[2, 1, 0], [4, 2, 1], [6, 3, 0]] and recorded("evaluation") == recorded()[:2]
+    assert saved_count() == 9
+    assert envfactory.load_config("out/config.yaml") == envfactory.load_config(*COUNTS, "record=false")
+    assert cli("report", "out", "--metric", "is_success", "--json").json["variants"][0]["scores"] == [0.5]
+
+
+@pytest.mark.parametrize("layout", ["autoreset=next_step", "autoreset=same_step", "backend=async"])
+def test_a_vector_env_records_the_last_info_and_not_the_next_episodes(layout):
+    envs = envfactory.make(*COUNTS, "num_envs=2", layout)
+    envs.reset()
+    for _ in range(4):
+        envs.step([0, 0])
+    envs.close()
+    assert recorded() == [[2, 1, 0]] * 2 + [[4, 2, 1]] * 2
+
+
+@pytest.mark.parametrize("layout", [[], ["num_envs=2"], ["num_envs=2", "autoreset=same_step"]], ids=str)
+def test_each_of_many_agents_has_its_own_episodes(layout, cli):
+    env = envfactory.make("env=mpe/simple_adversary-v3", "env_kwargs.max_cycles=2", "record=out", *layout)
+    env.reset()
+    for _ in range(2):
+        infos = env.step(dict.fromkeys(env.possible_agents, [1, 2] if layout else 1))[4]
+    env.close()
+    episodes = read_episodes(Path("out"), "training")
+    for place, agent in enumerate(env.possible_agents):
+        assert episodes.values[episodes.agents == place, 0].tolist() == np.ravel(infos[agent]["episode"]["r"]).tolist()
+    [score] = cli("report", "out", "--group", "adversary", "--json").json["variants"][0]["scores"]
+    assert score == pytest.approx(np.mean(infos["adversary_0"]["episode"]["r"]))
+
+
+def test_a_turn_based_game_records_each_player_once():
+    env = envfactory.make("board_game", "env=classic/tictactoe-v3", "record=out")
+    env.reset()
+    for _ in env.agent_iter():
+        seen, _, over, _, _ = env.last()
+        env.step(None if over else int(seen["action_mask"].argmax()))
+    env.close()
+    assert sorted(recorded()) == [[-1, 3], [1, 4]]
+
+
+def test_it_goes_on_after_a_resume_but_not_with_other_stacks():
+    play(envfactory.make(*COUNTS), 2).close()
+    envfactory.make(*COUNTS).close()  # as a trainer does to read the spaces
+    play(envfactory.make(*COUNTS, "restore=out/pipeline.safetensors"), 1).close()
+    assert [length for _, length, _ in recorded()] == [1, 2, 1] and saved_count() == 7
+    with pytest.raises(ConfigError, match="a config with other connectors"):
+        envfactory.make(*COUNTS, "connectors=flat")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_copies_and_forks_write_only_their_own_episodes():
+    env = play(envfactory.make(*COUNTS), 1)
+    play(copy.deepcopy(env), 1).close()
+    child = multiprocessing.get_context("fork").Process(target=lambda: play(env, 2).close())
+    child.start()
+    child.join()
+    env.close()
+    assert [length for _, length, _ in recorded()] == [1, 2, 2, 3]
+
+
+def test_episodes_reach_the_disk_while_the_env_stands_still(monkeypatch):
+    monkeypatch.setattr(record, "FLUSH_SECONDS", 0.01)
+    play(envfactory.make(*COUNTS), 1)
+    wait_until(Path("out/pipeline.safetensors").exists)
+    assert len(recorded()) == 1 and saved_count() == 2
+
+
+PLAYS = f"import envfactory, test_record; test_record.play(envfactory.make(*{COUNTS}), 3)"
+
+
+@pytest.mark.trial
+def test_a_killed_trainer_and_one_that_never_closes_keep_their_episodes():
+    with subprocess.Popen([sys.executable, "-c", f"{PLAYS}; input()"], stdin=subprocess.PIPE) as trainer:
+        wait_until(lambda: len(recorded()) == 3)
+        trainer.send_signal(signal.SIGKILL)
+    python(PLAYS)
+    assert len(recorded()) == 6 and saved_count() == 9
+
+
+def test_a_run_records_in_its_directory_and_explain_does_not(cli):
+    arguments = *COUNTS, "record=true", "steps=6", "evaluation={episodes:1,times:1}"
+    assert cli("explain", *COUNTS).status == cli("explain", *arguments).status == 0 and not Path("out").exists()
+    for _ in range(2):
+        cli("run", *arguments, "hydra.run.dir=out")
+    assert cli("evaluate", "out").status == 0
+    assert (len(recorded()), len(recorded("evaluation"))) == (3, 1)
+    assert json.loads(Path("out/earlier/record.json").read_text())["version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [("true", "no Hydra job"), ("taken", "would be overwritten"), ("file/in", "can't be written")]
+)
+def test_refusals(value, message):
+    Path("file").touch()
+    envfactory.make(*COUNTS, "record=false").pipeline.save("taken/pipeline.safetensors")
+    with pytest.raises(ConfigError, match=message):
+        envfactory.make(*COUNTS, f"record={value}")
