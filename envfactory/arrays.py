@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from envfactory import jit
+from envfactory.errors import DataError
 
 Array: TypeAlias = Any  # of any library; the standard has no type for one
 Tree: TypeAlias = Any  # an array, or dicts and tuples of them
@@ -30,23 +31,36 @@ class Library:
         self._has_float64 = self._has_64_bits and getattr(device, "type", None) != "mps"
         self.real = self.dtype("float64")  # the widest float
         self._constants: dict[tuple[object, ...], Array] = {}
+        if xp is not np:
+            self.kernels = False
 
     @classmethod
     def of(cls, array: Array, live: bool) -> "Library":
         import array_api_compat
 
-        if isinstance(array, np.ndarray):
+        if isinstance(array, np.ndarray | np.generic):
             return cls(live=live)
         if array_api_compat.is_jax_array(array):  # a traced array has no device, and constants follow their operands
             return cls(array.__array_namespace__(), None, live)
         return cls(array_api_compat.array_namespace(array), array.device, live)
+
+    @staticmethod
+    def key_of(array: Array) -> tuple[object, ...]:
+        """The same for arrays of one library and device, whether or not they are being traced."""
+        if isinstance(array, np.ndarray):
+            return ("numpy",)
+        if hasattr(array, "aval"):
+            return "jax", array.__array_namespace__().result_type(float)
+        if not hasattr(array, "device"):
+            raise DataError(f"{array!r:.60} is not an array of NumPy, torch or JAX")
+        return (str(array.device),)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Library.of, (self.xp.zeros(0, device=self.device), self.live)
 
     @functools.cached_property
     def kernels(self) -> bool:
-        return self.xp is np and jit.available()
+        return jit.available()
 
     def dtype(self, name: str) -> Any:
         """This library's dtype of that name, or its 32-bit one where it has no wider."""
@@ -60,6 +74,12 @@ class Library:
         if array.dtype == wanted:
             return array
         return self.xp.astype(array, wanted)
+
+    def like_float(self, array: Array, given: Array) -> Array:
+        """In the dtype of `given`, if that is a float."""
+        if array.dtype != given.dtype and self.xp.isdtype(given.dtype, "real floating"):
+            return self.xp.astype(array, given.dtype)
+        return array
 
     def from_numpy(self, values: np.ndarray) -> Array:
         """A new array on the device."""

@@ -22,6 +22,8 @@ _EXTRAS = {
     "mpe2": "multiagent",
     "mujoco": "mujoco",
     "multi_agent_ale_py": "multiagent-atari",
+    "ndonnx": "onnx",
+    "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "pettingzoo": "multiagent",
     "pymunk": "multiagent",

@@ -176,11 +176,12 @@ def by_hand(pipeline, lengths, index, agent, number):
     """What a driver should have written down for one episode, from a pipeline that knows no env."""
     stream = stream_of(index, agent)
     tape = Episode(pipeline.raw_observation_space, lengths, stream, number)
-    expected = {"observations": [pipeline.reset(tape.observations[0])], "rewards": [], "env_actions": []}
+    first = pipeline.reset(tape.observations[0], seed=None if number else index)
+    expected = {"observations": [first], "rewards": [], "env_actions": []}
     actions = policy_actions(pipeline.action_space, stream, number, tape.length)
     for action, observation, reward in zip(actions, tape.observations[1:], tape.rewards, strict=True):
         expected["env_actions"].append(pipeline.action(action))
-        seen, paid = pipeline.step(observation, reward)
+        seen, paid = pipeline.step(observation, reward, info={})
         expected["observations"].append(seen)
         expected["rewards"].append(paid)
     return expected | {"terminates": tape.terminates, "report": {"r": sum(tape.rewards), "l": tape.length}}, tape

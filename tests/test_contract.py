@@ -1,65 +1,22 @@
 """Every registered stage, through every adapter. A new stage is covered by being registered."""
 
-import itertools
-
 import drivers
 import numpy as np
 import pytest
-from gymnasium import spaces
-from tapes import FORCE, LENGTHS, VECTOR
+from stage_examples import FOR_AGENTS_ONLY, NEST, STACK_OF, STAGES, examples, parameter_choices
+from tapes import LENGTHS
 from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, Pipeline
 from envfactory.spaces import batch
 from envfactory.stages import REGISTRY
-from envfactory.stages.params import parameters
 
 pytestmark = pytest.mark.usefixtures("checked_kernels")
 
-IMAGE = spaces.Box(0, 255, (6, 5, 3), np.uint8)
-NEST = spaces.Dict({"image": IMAGE, "place": VECTOR, "more": spaces.Tuple([spaces.Discrete(3, start=-1), FORCE])})
-# Values for parameters that have no usable default, by the parameter's name.
-EXAMPLES = {
-    "axes": [2, 0, 1],
-    "bins": 3,
-    "drop": ["image"],
-    "dtype": "float32",
-    "factor": 0.5,
-    "indices": [2, 0],
-    "limit": 1,
-    "low": -1,
-    "probability": 0.5,
-    "shape": [3, 4],
-    "steps": 2,
-}
-STACK_OF = {"observation": "connectors", "reward": "rewards", "action": "actions"}
-STAGES = [(family, name) for family in STACK_OF for name in REGISTRY[family]]
-FOR_AGENTS_ONLY = ("agent_id", "pad")
-
-
-def parameter_choices(cls):
-    """The fewest examples first."""
-    names = [name for name in parameters(cls) if name in EXAMPLES]
-    subsets = (subset for size in range(len(names) + 1) for subset in itertools.combinations(names, size))
-    return [{name: EXAMPLES[name] for name in subset} for subset in subsets]
-
-
-def configs_that_build(adapter, family, name):
-    """One for each space that the stage takes."""
-    found = []
-    for space in (VECTOR, IMAGE, NEST) if family == "observation" else (VECTOR,):
-        for params in parameter_choices(REGISTRY[family][name]):
-            actions = FORCE if space is VECTOR else spaces.Discrete(3)
-            config = {"env_kwargs": {"space": space, "actions": actions}, STACK_OF[family]: {name: params}}
-            try:
-                drivers.make(adapter, config).close()
-            except ConfigError as error:
-                assert str(error).startswith(f"{STACK_OF[family]}.{name}")
-                continue
-            found.append(config)
-            break
-    return found
+# By hand there are no other agents; test_reward_stages.py has that stage on every adapter.
+ALONE = [stage for stage in STAGES if stage != ("reward", "team")]
+UNRECORDABLE = {"rewards.add_info", "actions.smooth", "actions.delay"}
 
 
 def check_adapter(adapter, config, lengths=LENGTHS):
@@ -80,23 +37,33 @@ def check_adapter(adapter, config, lengths=LENGTHS):
         pipeline = loaded[agent] if agent else loaded
         expected, tape = drivers.by_hand(pipeline, lengths, index, agent, number)
         assert_same(episode, expected)
-        offline = pipeline.transform(drivers.recorded(tape, episode["env_actions"]))
+        recording = drivers.recorded(tape, episode["env_actions"])
+        if refused := [path for path in UNRECORDABLE if path in repr(pipeline)]:
+            with pytest.raises(ConfigError, match=refused[0]):
+                pipeline.transform(recording)
+            continue
+        offline = pipeline.transform(recording)
         assert_same(offline["rewards"], np.array(episode["rewards"]))
-        if not config.get("actions"):  # a clipped action can't be told from its recording, and `previous` shows it
+        # A clipped action can't be told from its recording, and `previous` shows it. A recording has its own noise.
+        if not config.get("actions") and not any(bound.stage.draws_random for bound in pipeline._stages):
             assert_same(offline["observations"], batch(episode["observations"]))
     return episodes
 
 
 @pytest.mark.parametrize("adapter", [*drivers.SINGLE, *drivers.MANY])
-@pytest.mark.parametrize(("family", "name"), STAGES)
+@pytest.mark.parametrize(("family", "name"), ALONE)
 def test_stage_keeps_the_contract(family, name, adapter):
     if name in FOR_AGENTS_ONLY and adapter in drivers.SINGLE:
         with pytest.raises(ConfigError, match="multi-agent"):
-            drivers.make(adapter, {"connectors": [name]})
+            drivers.make(adapter, {STACK_OF[family]: [name]})
         return
-    configs = configs_that_build(adapter, family, name)
-    assert configs, f"{name} takes none of the example spaces and parameters; add one that it does"
-    for config in configs:
+
+    def build(space, actions, stacks):
+        config = {"env_kwargs": {"space": space, "actions": actions}, **stacks}
+        drivers.make(adapter, config).close()
+        return config
+
+    for config in examples(family, name, build):
         check_adapter(adapter, config)
 
 

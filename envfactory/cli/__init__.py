@@ -16,6 +16,7 @@ COMMANDS = {
     "run": "train a learner, or act at random, and report raw returns",
     "sweep": "run every variant, and say which trains best",
     "evaluate": "score a finished run's policy again",
+    "export": "write a saved pipeline, and a run's policy, as ONNX graphs",
     "explain": "show what each stage does, for a config or a saved pipeline",
     "list": "show the experiments, the options and the stages",
     "report": "rank the variants of a sweep, or of your own multirun",
@@ -63,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
         sub[name].add_argument("-c", "--cfg", choices=_CFG_PARTS, help=text)
     sub["evaluate"].add_argument("directory", metavar="RUN_DIR", help="a run's directory, or a job's in a sweep")
     sub["evaluate"].add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="overrides, such as seed=1")
+    sub["export"].add_argument("source", metavar="FILE | RUN_DIR", help="a pipeline file, or a finished run")
+    sub["export"].add_argument("folder", metavar="FOLDER", help="where to write the graphs")
+    sub["export"].add_argument("--agent", metavar="A", help="whose stages, in a multi-agent env")
+    sub["export"].add_argument("--policy", metavar="P", help="an ONNX file, to write controller.onnx with")
+    sub["export"].add_argument("--trust", action="store_true", help="import the stages that the file names")
     sub["sweep"].add_argument("--job-timeout", type=_seconds, metavar="SECONDS", help="stop a job that takes longer")
     sub["sweep"].add_argument("--resume", metavar="DIR", help="finish the sweep in this directory")
     sub["list"].add_argument("--schema", action="store_true", help="print the JSON Schema of experiment files")

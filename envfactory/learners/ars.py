@@ -1,6 +1,7 @@
 """Augmented Random Search (Mania, Guy and Recht, 2018)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class Ars(Learner, name="ars"):
 
     def _act(self, weights: dict[str, np.ndarray], turn: Turn) -> Any:
         name = self._rollout.groups[turn.agent].name
-        return self._policies[name].act(weights[name], turn)
+        return self._policies[name].act(weights[name], turn.observations, turn.action_mask)
 
     def act(self, turn: Turn) -> Any:
         return self._act(self._weights, turn)
@@ -97,3 +98,9 @@ class Ars(Learner, name="ars"):
         if given != needed:
             raise ConfigError(f"the weights have the shapes {given}, but learner=ars needs {needed} on this env.")
         self._weights = {name: np.array(weights[name], np.float64) for name in needed}
+
+    def export_onnx(self, path: Path, agent: Hashable = None) -> None:
+        group = self._rollout.groups.get(agent) or next(iter(self._rollout.groups.values()))
+        if self._rollout.has_mask_in_info(group):
+            raise ConfigError("the policy needs the action_mask in info, which a graph can't see. Observe the mask.")
+        path.write_bytes(self._policies[group.name].as_onnx(self._weights[group.name]))

@@ -1,17 +1,20 @@
 """A linear policy for any nest of observations and actions."""
 
+import itertools
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from envfactory.arrays import Array, Library, Tree
 from envfactory.errors import ConfigError
-from envfactory.learners.base import Turn
+from envfactory.imports import require
 from envfactory.pipeline.plan import Group
 from envfactory.spaces.flat import Flattener
 from envfactory.spaces.nest import nest_of
-from envfactory.spaces.structure import Space, bounds, describe, is_array
+from envfactory.spaces.structure import ACTION_MASK, Space, bounds, describe, is_array
+
+_HOST = Library()
 
 
 class LinearPolicy:
@@ -24,26 +27,45 @@ class LinearPolicy:
         self._flatten, self._actions = Flattener(group.observation_space), nest_of(group.action_space, "action")
         if not all(map(is_array, self._actions.leaves)):
             raise ConfigError(f"a linear policy can't act in {describe(group.action_space)}. Choose another learner.")
-        self._lone = is_array(group.action_space)
+        self._observation_space, self._lone = group.observation_space, is_array(group.action_space)
         self._columns = Flattener(group.action_space).layout
         self.shape = (self._columns[-1].stop, self._flatten.width)
 
-    def act(self, weights: np.ndarray, turn: Turn) -> Any:
+    def act(self, weights: Array, observations: Tree, mask: Array, library: Library = _HOST) -> Tree:
         """`weights` is one matrix, or one for each env."""
-        scores = (weights @ self._flatten(turn.observations)[:, :, None])[:, :, 0]
-        mask = turn.action_mask if self._lone else None
+        features = library.cast(self._flatten.apply(library, observations), "float64")
+        scores = library.xp.matmul(weights, features[:, :, None])[:, :, 0]
         pairs = zip(self._actions.leaves, self._columns, strict=True)
-        return self._actions.join([_choose(leaf, scores[:, part.start : part.stop], mask) for leaf, part in pairs])
+        mask = mask if self._lone else None
+        return self._actions.join(
+            [_choose(library, leaf, scores[:, one.start : one.stop], mask) for leaf, one in pairs]
+        )
+
+    def as_onnx(self, weights: np.ndarray) -> bytes:
+        require("ndonnx")
+        from envfactory.pipeline.export.graphs import SYMBOLIC, Graph
+
+        graph = Graph()
+        observations = graph.inputs("observation", self._observation_space)
+        mask = observations.get(ACTION_MASK) if isinstance(observations, dict) else None
+        graph.outputs("action", self._actions, self.act(SYMBOLIC.constant(weights), observations, mask, SYMBOLIC))
+        return graph.build().SerializeToString()
 
 
-def _choose(leaf: Space, scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def _choose(library: Library, leaf: Space, scores: Array, mask: Array) -> Array:
+    xp, (low, high) = library.xp, map(library.constant, bounds(leaf))
     if isinstance(leaf, spaces.Discrete):
-        return leaf.start + (scores if mask is None else np.where(mask, scores, -math.inf)).argmax(axis=1)
+        if mask is not None:
+            scores = xp.where(mask != 0, scores, -math.inf)
+        return low + xp.argmax(scores, axis=1)
     if isinstance(leaf, spaces.MultiDiscrete):
-        blocks = np.split(scores, np.cumsum(leaf.nvec)[:-1], axis=1)
-        return leaf.start + np.stack([block.argmax(axis=1) for block in blocks], axis=1).reshape(-1, *leaf.shape)
-    scores = scores.reshape(-1, *leaf.shape)
+        blocks = itertools.pairwise([0, *np.cumsum(leaf.nvec).tolist()])
+        best = xp.stack([xp.argmax(scores[:, start:stop], axis=1) for start, stop in blocks], axis=1)
+        return low + xp.reshape(best, (-1, *leaf.shape))
+    scores = xp.reshape(scores, (-1, *leaf.shape))
     if isinstance(leaf, spaces.MultiBinary):
-        return (scores > 0).astype(leaf.dtype)
-    low, high = bounds(leaf)
-    return np.minimum(np.maximum(scores if leaf.dtype.kind == "f" else scores.round(), low), high).astype(leaf.dtype)
+        return library.cast(scores > 0, np.dtype(leaf.dtype).name)
+    if leaf.dtype.kind != "f":
+        scores = xp.round(scores)
+    low, high = library.cast(low, "float64"), library.cast(high, "float64")
+    return library.cast(xp.minimum(xp.maximum(scores, low), high), leaf.dtype.name)

@@ -41,6 +41,14 @@ class Rollout:
     def step(self, policy: Policy) -> Outcome:
         raise NotImplementedError
 
+    def has_mask_in_info(self, group: Group) -> bool:
+        """Resets the env, since only that can tell."""
+        if ACTION_MASK in getattr(group.observation_space, "spaces", ()):
+            return False
+        self.reset()
+        info = getattr(self._env, "infos", None) or self._info
+        return ACTION_MASK in info.get(group.agents[0], info)
+
     def numbers(self, info: dict, agent: Any, env: int) -> dict[str, float]:
         return numbers_in(info)
 

@@ -94,7 +94,7 @@ class _Sb3Learner(Learner):
         except RuntimeError as error:
             raise ConfigError(f"the weights do not fit this learner's policy on this env: {error}") from None
 
-    def export_onnx(self, path: str | Path) -> None:
+    def export_onnx(self, path: str | Path, agent: object = None) -> None:
         """Write the policy that `act` plays as an ONNX file, with a free batch axis.
 
         Its inputs are `observation`, or `observation.KEY` for each entry of a Dict, and its output is `action`.

@@ -105,6 +105,9 @@ class Chain:
         except RowError as error:
             row = self._name_row(int(rows.index[error.entry]))
             raise DataError(f"{link.bound.spec.path}: {row} {error.problem}") from None
+        except Exception as error:
+            error.add_note(f"This was in {link.bound.spec.path}.")
+            raise
         if present is not None:
             return self.target.map(lambda leaf: self.library.zero_unless(present, leaf), values)
         if not self._copies:

@@ -45,7 +45,7 @@ def save(plan: Plan, only_agent: Sequence[Any], file: File) -> None:
     for key, (_, statistics) in with_statistics(plan.all_groups).items():
         arrays |= statistics.as_arrays(f"statistics/{key}")
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    text = json.dumps(description, default=_plain)
+    text = json.dumps(description, default=plain)
     metadata = {"format": FORMAT, "version": str(VERSION), "pipeline": text, "sha256": _checksum(text, arrays)}
     data = safetensors.numpy.save(arrays, metadata)
     if isinstance(file, str | os.PathLike):
@@ -61,7 +61,8 @@ def _checksum(description: str, arrays: dict[str, np.ndarray]) -> str:
     return found.hexdigest()
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """For JSON."""
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else repr(value)
 
 

@@ -1,7 +1,9 @@
 """The public face of a plan."""
 
 import functools
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
@@ -10,12 +12,14 @@ from numpy.typing import ArrayLike
 
 from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError, located, suggest
+from envfactory.imports import require
 from envfactory.pipeline import checkpoint, file, offline
 from envfactory.pipeline.driver import Driver
+from envfactory.pipeline.functional import Functional
 from envfactory.pipeline.groups import with_statistics
 from envfactory.pipeline.hand import ByHand
 from envfactory.pipeline.outline import Outline, difference, fingerprint, outline
-from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan
+from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan, require_samples
 from envfactory.pipeline.replay import Replay
 from envfactory.pipeline.row_layout import RowLayout
 from envfactory.pipeline.statistics import Ledger, Statistics, latest
@@ -163,7 +167,7 @@ class Pipeline:
             >>> given = {"count": 100, "mean": [0, 0, 1], "var": [1, 1, 4]}
             >>> env.pipeline.set_statistics({"filters.mean_std": given})
         """
-        self._refuse_if_following()
+        self._plan.refuse_if_following()
         known, totals = self._named_statistics(), {}
         for name, shown in statistics.items():
             if name not in known:
@@ -190,7 +194,7 @@ class Pipeline:
         Examples:
             >>> env.pipeline.unfreeze()
         """
-        self._refuse_if_following()
+        self._plan.refuse_if_following()
         for bound in self._stages:
             bound.learning = True
 
@@ -255,6 +259,38 @@ class Pipeline:
         """
         return self._hand.action(a)
 
+    def functional(self, learn: bool = False) -> Functional:
+        """The same stages as pure functions, for batches of NumPy, torch or JAX arrays on any device.
+
+        Args:
+            learn: Also update the statistics, in the state. The pipeline's own change only with `store`.
+
+        Examples:
+            >>> f = env.pipeline.functional(learn=True)
+        """
+        group, agent = self._one_agent()
+        return Functional(self._plan, {group: [agent]}, learn)
+
+    def export(self, folder: str | os.PathLike[str], policy: str | os.PathLike[str] | None = None) -> list[Path]:
+        """Write the frozen pipeline as ONNX graphs, each checked against the live one. Needs the extra `onnx`.
+
+        Args:
+            folder: For `observation.onnx` and `action.onnx`.
+            policy: An ONNX file. With it, `controller.onnx` goes all the way from raw observations to env actions.
+
+        Returns:
+            The files that it wrote.
+
+        Examples:
+            >>> [path.name for path in env.pipeline.export("robot")]
+            ['observation.onnx', 'action.onnx']
+        """
+        require("ndonnx"), require("onnxruntime")
+        from envfactory.pipeline.export.folder import export
+
+        policy_path = Path(policy).expanduser() if policy else None
+        return export(self._plan, *self._one_agent(), not self._only_agent, Path(folder).expanduser(), policy_path)
+
     def buffer(self, initial: ArrayLike) -> np.ndarray:
         """An array for a policy's recurrent state, in which a row is put back when it starts an episode.
 
@@ -313,7 +349,7 @@ class Pipeline:
         Examples:
             >>> env.pipeline.fit([episode])
         """
-        self._refuse_if_following()
+        self._plan.refuse_if_following()
         replay = self._replay(learn=True, wrapped=wrapped)
         for episode in [episodes] if offline.is_episode(episodes) else episodes:  # type: ignore[attr-defined]
             offline.run_episode(replay, episode, with_actions=False)
@@ -403,15 +439,20 @@ class Pipeline:
             raise self._choose_agent(f"there are {len(groups)} groups of agents")
         return groups[0]
 
-    def _one_row(self, evaluation: bool | None = None) -> RowLayout:
+    def _one_agent(self) -> tuple[Group, Hashable]:
         group = self._group()
         agents = self._only_agent or group.agents
         if len(agents) > 1 and any(bound.stage.depends_on_agent for bound in group.stages):
             raise self._choose_agent("the stages may depend on which agent it is")
-        return RowLayout(self._plan, {group: agents[:1]}, evaluation=evaluation)
+        return group, agents[0]
+
+    def _one_row(self) -> RowLayout:
+        group, agent = self._one_agent()
+        return RowLayout(self._plan, {group: [agent]})
 
     def _choose_agent(self, reason: str) -> ConfigError:
-        return ConfigError(f"{reason}. Choose one, as in pipeline[{self._plan.blueprint.agents[0]!r}].")
+        agent = self._plan.blueprint.agents[0]
+        return ConfigError(f"{reason}. Choose one, as in pipeline[{agent!r}], or --agent {agent} in a command.")
 
     @functools.cached_property
     def _hand(self) -> ByHand:
@@ -439,10 +480,6 @@ class Pipeline:
     @functools.cached_property
     def _frozen_replay(self) -> Replay:
         return self._replay(learn=False, wrapped=True)
-
-    def _refuse_if_following(self) -> None:
-        if self._plan.follows:
-            raise ConfigError("an evaluation env only follows its training env's statistics. Use that env's pipeline.")
 
 
 def sync(pipelines: Iterable[Pipeline]) -> None:
@@ -484,8 +521,3 @@ def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
         require_samples(stages, "frozen=true", f"{restore} was saved before any step; save it later.")
         for bound in stages:
             bound.learning = False
-
-
-def require_samples(stages: Iterable[BoundStage], who: str, fix: str) -> None:
-    if empty := [bound.path for bound in stages if bound.statistics and not bound.statistics.has_samples]:
-        raise ConfigError(f"{who} needs statistics, and {empty[0]} has none yet. {fix}")

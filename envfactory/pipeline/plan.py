@@ -1,7 +1,7 @@
 """From stacks and spaces to groups of agents with their stages set up."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from envfactory.stages import Context
 from envfactory.stages.selection import HoldWithin, WidenMask, find_keys
 from envfactory.stages.spec import Spec
 
-__all__ = ["REWARD_SPACE", "SOLE_AGENT", "STATE", "Blueprint", "BoundStage", "Group", "Plan"]
+__all__ = ["REWARD_SPACE", "SOLE_AGENT", "STATE", "Blueprint", "BoundStage", "Group", "Plan", "require_samples"]
 
 REWARD_SPACE = box(-np.inf, np.inf, np.float64, ())
 
@@ -70,6 +70,15 @@ class Plan:
                     bound.statistics = theirs[key][1]
                 bound.learning = False
         self.follows = True
+
+    def refuse_if_following(self) -> None:
+        if self.follows:
+            raise ConfigError("an evaluation env only follows its training env's statistics. Use that env's pipeline.")
+
+    @property
+    def wrappers_left_to_caller(self) -> list[Spec]:
+        """Those that change what a step is, which only an env can do."""
+        return [spec for spec in self.blueprint.stacks["wrappers"] if spec.alters_steps and spec.when == "always"]
 
     def check_memory(self, num_envs: int) -> None:
         costs = [(row_bytes(group.raw_observation_space) * len(group.agents), "the env") for group in self.all_groups]
@@ -118,6 +127,11 @@ class Plan:
                     group.observations += bound
                     if agents:
                         _check_mask_survives(bound[-1], space)
+
+
+def require_samples(stages: Iterable[BoundStage], who: str, fix: str) -> None:
+    if empty := [bound.path for bound in stages if bound.statistics and not bound.statistics.has_samples]:
+        raise ConfigError(f"{who} needs statistics, and {empty[0]} has none yet. {fix}")
 
 
 def _input_space(group: Group, spec: Spec) -> Space:

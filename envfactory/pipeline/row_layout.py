@@ -84,7 +84,7 @@ class GroupRows:
         last = {"reward": np.array(0.0)}
         for name, leaf in zip(self.actions.names, self.actions.leaves, strict=True):
             last[name] = np.asarray(np.clip(0, *bounds(leaf)) if hasattr(leaf, "start") else 0, leaf.dtype)
-            last[name] = np.broadcast_to(last[name], leaf.shape if is_array(leaf) else ())
+            last[name] = np.array(np.broadcast_to(last[name], leaf.shape if is_array(leaf) else ()))
         return last
 
 
@@ -97,6 +97,7 @@ class RowLayout:
         num_envs: Rows for each agent.
         library: Of the batches.
         evaluation: Which stages run, if not those that the plan says.
+        with_rewards: Whether the reward stages run.
     """
 
     def __init__(
@@ -106,9 +107,11 @@ class RowLayout:
         num_envs: int = 1,
         library: Library | None = None,
         evaluation: bool | None = None,
+        with_rewards: bool = True,
     ) -> None:
         self.plan, self.num_envs, self.count = plan, num_envs, 0
         self._evaluation = plan.evaluation if evaluation is None else evaluation
+        self._with_rewards = with_rewards
         self.groups: list[GroupRows] = []
         for number, (group, agents) in enumerate(members.items()):
             prefix = f"{number}/" if len(members) > 1 else ""
@@ -119,6 +122,8 @@ class RowLayout:
         self.link(library or Library())
 
     def runs(self, bound: BoundStage) -> bool:
+        if bound.spec.stack == "rewards" and not self._with_rewards:
+            return False
         if self.plan.follows and bound.spec.stack == "rewards":
             return bound.spec.when == "evaluation"
         return bound.spec.runs(self._evaluation)

@@ -31,7 +31,7 @@ class Window:
         self._word, self._kernel = np.dtype(f"u{math.gcd(row_bytes(leaf), 8)}"), Kernel(_slide)
 
     def empty(self) -> np.ndarray:
-        return np.broadcast_to(self._padding, self._shape)
+        return np.full(self._shape, self._padding)
 
     def push(self, library: Library, frames: Array, started: Array, batch: Array) -> Array:
         if library.kernels:

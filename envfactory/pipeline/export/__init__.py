@@ -1,0 +1,1 @@
+"""A frozen pipeline as ONNX graphs. The modules here need the extra `onnx`."""

@@ -1,0 +1,74 @@
+"""Which graphs an export has, and what each says about itself. docs/deployment.md describes them."""
+
+import json
+from collections.abc import Hashable
+from pathlib import Path
+
+import onnx
+
+from envfactory.errors import located
+from envfactory.files import write_atomically
+from envfactory.pipeline.export import graphs
+from envfactory.pipeline.export.check import check
+from envfactory.pipeline.export.policy import Policy
+from envfactory.pipeline.file import plain
+from envfactory.pipeline.plan import STATE, Group, Plan, require_samples
+from envfactory.pipeline.row_layout import RowLayout
+from envfactory.spaces.structure import describe
+
+FORMAT, VERSION = "envfactory.onnx", 1
+_SAMPLED_ROWS = 3
+
+
+def export(
+    plan: Plan, group: Group, agent: Hashable, with_state: bool, folder: Path, policy: Path | None
+) -> list[Path]:
+    """Nothing is written until every graph has been checked."""
+    models = _models(plan, group, agent, policy)
+    if with_state and plan.state:
+        models["state_filters.onnx"] = _models(plan, plan.state, STATE, None)["observation.onnx"]
+    for name, model in models.items():
+        write_atomically(folder / name, model.SerializeToString())
+    return [folder / name for name in models]
+
+
+def _models(plan: Plan, group: Group, agent: Hashable, policy_path: Path | None) -> dict[str, onnx.ModelProto]:
+    def layout(rows: int) -> RowLayout:
+        made = RowLayout(plan, {group: [agent]}, rows, evaluation=True, with_rewards=False)
+        made.link(made.library, learn=False)
+        return made
+
+    require_samples((link.bound for link in layout(1).links), "export", "Train first, or load a saved pipeline.")
+    symbolic = graphs.symbolic(layout(1))
+    models = {"observation.onnx": graphs.observation_graph(symbolic)}
+    if group is not plan.state:
+        models["action.onnx"] = graphs.action_graph(symbolic)
+    for name, model in models.items():
+        check(name, model, layout(_SAMPLED_ROWS))
+    if policy_path:
+        with located(f"the policy {policy_path}"):
+            policy = Policy(policy_path, symbolic.groups[0])
+            models["controller.onnx"] = graphs.controller_graph(symbolic, policy, policy.fixed_rows)
+            check("controller.onnx", models["controller.onnx"], layout(policy.fixed_rows or _SAMPLED_ROWS), policy)
+    for model in models.values():
+        onnx.helper.set_model_props(model, _metadata(plan, group, agent))
+    return models
+
+
+def _metadata(plan: Plan, group: Group, agent: Hashable) -> dict[str, str]:
+    stacks: dict[str, dict[str, object]] = {}
+    for spec in group.specs:
+        if spec.runs(evaluation=True) and spec.stack != "rewards":
+            stacks.setdefault(spec.stack, {})[spec.name] = spec.as_mapping()
+    spaces = {"observation": group.raw_observation_space, "policy_observation": group.observation_space}
+    if group is not plan.state:
+        spaces |= {"policy_action": group.action_space, "action": group.raw_action_space}
+    facts = {
+        "agent": agent,
+        "stacks": stacks,
+        "spaces": {name: describe(space) for name, space in spaces.items()},
+        "wrappers": {spec.name: spec.as_mapping() for spec in plan.wrappers_left_to_caller},
+    }
+    return {"format": FORMAT, "version": str(VERSION)} | {
+        name: json.dumps(fact, default=plain) for name, fact in facts.items()
+    }

@@ -1,0 +1,144 @@
+"""Graphs are made by running the stages' own definitions on ndonnx's symbolic arrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import ndonnx
+import numpy as np
+import onnx
+
+from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.errors import ConfigError
+from envfactory.pipeline.chain import LAST, RANDOM, Chain
+from envfactory.pipeline.driver import Boundaries, Driver
+from envfactory.pipeline.functional import current_statistics, pure_layout
+from envfactory.pipeline.row_layout import RowLayout
+from envfactory.spaces.nest import Nest, nest_of
+from envfactory.spaces.structure import Space, dotted, is_array
+
+ROWS = "rows"  # the name of the free batch axis
+SYMBOLIC = Library(ndonnx, live=False)
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def named_leaves(name: str, nest: Nest, batch: Tree) -> NamedArrays:
+    """As a graph names them. A leaf that is not numbers has no place in one."""
+    parts = zip(nest.paths, nest.leaves, nest.split(batch), strict=True)
+    return {dotted((name, *path)): values for path, leaf, values in parts if is_array(leaf)}
+
+
+class Graph:
+    """One graph in the making. Shapes are those of one row."""
+
+    def __init__(self, rows: int | None = None) -> None:
+        self._rows = rows or ROWS
+        self._inputs: NamedArrays = {}
+        self._outputs: NamedArrays = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def input(self, name: str, shape: tuple[int, ...], dtype: np.dtype | str) -> Array:
+        self._inputs[name] = ndonnx.argument(shape=(ROWS, *shape), dtype=SYMBOLIC.dtype(np.dtype(dtype).name))
+        self._shapes[name] = shape
+        return self._inputs[name]
+
+    def output(self, name: str, values: Array, shape: tuple[int, ...]) -> None:
+        self._outputs[name], self._shapes[name] = values, shape
+
+    def inputs(self, name: str, space: Space) -> Tree:
+        nest = nest_of(space)
+        return nest.join(
+            [
+                self.input(dotted((name, *path)), leaf.shape, leaf.dtype) if is_array(leaf) else None
+                for path, leaf in zip(nest.paths, nest.leaves, strict=True)
+            ]
+        )
+
+    def outputs(self, name: str, nest: Nest, batch: Tree) -> None:
+        leaves = named_leaves(name, nest, nest.join(nest.leaves))
+        for key, values in named_leaves(name, nest, batch).items():
+            self.output(key, values, leaves[key].shape)
+
+    def build(self, kept: Iterable[str] = ()) -> onnx.ModelProto:
+        """An input that it has no use for is left out, unless it is `kept`."""
+        used = {one.name for one in ndonnx.build(self._inputs, self._outputs, drop_unused=True).graph.input}.union(kept)
+        model = ndonnx.build({name: one for name, one in self._inputs.items() if name in used}, self._outputs)
+        for value in (*model.graph.input, *model.graph.output):  # inference loses sizes at a reshape
+            kind = value.type.tensor_type.elem_type
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, (self._rows, *self._shapes[value.name])))
+        return model
+
+
+class _StepGraph(Graph):
+    """Some of a step. `chains` are those whose state it takes and gives."""
+
+    def __init__(self, layout: RowLayout, chains: Iterable[Chain], rows: int | None = None) -> None:
+        super().__init__(rows)
+        self.group = layout.groups[0]
+        self.first = self.input("first", (), "bool")
+        self.reward = SYMBOLIC.cast(self.input("last_reward", (), "float32"), "float64")
+        own = {link.key + ending for chain in chains for link in chain.links for ending in ("", RANDOM)}
+        state = {
+            key: {name: self.input(f"state.{key}.{name}", x.shape[1:], x.dtype) for name, x in arrays.items()}
+            for key, arrays in layout.new_state().items()
+        }
+        self.carried = [(key, name) for key in state if key in own for name in state[key]]
+        if LAST in state:
+            state[LAST]["reward"] = self.reward
+        for key, arrays in current_statistics(layout).items():
+            state[key] = {name: SYMBOLIC.constant(array) for name, array in arrays.items()}
+        self.driver = Driver(layout, state)
+
+    def observe(self) -> Tree:
+        raw = self.inputs("observation", self.group.raw_observations.space)
+        return self.driver.step([raw], self.reward, Boundaries(self.first))[0][0]
+
+    def act(self, actions: Tree) -> None:
+        self.outputs("action", self.group.raw_actions, self.driver.act(self.group, actions))
+
+    def finish(self) -> onnx.ModelProto:
+        for key, name in self.carried:
+            self.output(f"next_state.{key}.{name}", self.driver.state[key][name], self._shapes[f"state.{key}.{name}"])
+        return self.build(kept=[f"state.{key}.{name}" for key, name in self.carried])
+
+
+def symbolic(one_row: RowLayout) -> RowLayout:
+    return pure_layout(one_row, SYMBOLIC, learn=False)
+
+
+def observation_graph(layout: RowLayout) -> onnx.ModelProto:
+    rows = layout.groups[0]
+    graph = _StepGraph(layout, [rows.observing])
+    if rows.keeps_last:
+        actions = rows.actions.split(graph.inputs("last_action", rows.actions.space))
+        graph.driver.state[LAST] |= dict(zip(rows.actions.names, actions, strict=True))
+    graph.outputs("policy_observation", rows.observations, _naming_the_stage(graph.observe))
+    return graph.finish()
+
+
+def action_graph(layout: RowLayout) -> onnx.ModelProto:
+    rows = layout.groups[0]
+    graph = _StepGraph(layout, [rows.acting])
+    graph.driver.restart(graph.first)
+    _naming_the_stage(lambda: graph.act(graph.inputs("policy_action", rows.actions.space)))
+    return graph.finish()
+
+
+def controller_graph(layout: RowLayout, policy: Callable[[Tree], Tree], fixed_rows: int | None) -> onnx.ModelProto:
+    rows = layout.groups[0]
+    graph = _StepGraph(layout, [rows.observing, rows.acting], fixed_rows)
+    if any(link.stage.needs_action for link in rows.observing.links):
+        graph.carried += [(LAST, name) for name in rows.actions.names]
+    graph.act(policy(graph.observe()))
+    return graph.finish()
+
+
+def _naming_the_stage(trace: Callable[[], Tree]) -> Tree:
+    try:
+        return trace()
+    except Exception as error:
+        if not (notes := getattr(error, "__notes__", None)):
+            raise
+        raise ConfigError(
+            f"a stage can't be exported. {notes[-1]} It gave {error!r:.200}. "
+            "Write it with rows.xp alone, and with no branch on a value."
+        ) from error

@@ -1,0 +1,31 @@
+"""Runs an exported file with onnxruntime alone."""
+
+import numpy as np
+import onnxruntime
+import tree
+
+
+class Graph:
+    def __init__(self, path, rows=1):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session = onnxruntime.InferenceSession(str(path), options)
+        self.inputs = {one.name: one for one in self.session.get_inputs()}
+        self.outputs = [one.name for one in self.session.get_outputs()]
+        self.state = {
+            name: np.zeros((rows, *one.shape[1:]), self.dtype(name))
+            for name, one in self.inputs.items()
+            if name.startswith("state.")
+        }
+
+    def dtype(self, name):
+        kind = self.inputs[name].type.removeprefix("tensor(").removesuffix(")")
+        return {"float": "float32", "double": "float64"}.get(kind, kind)
+
+    def __call__(self, **given):
+        """Returns the outputs other than the state, in order."""
+        leaves = {".".join(map(str, path)): leaf for path, leaf in tree.flatten_with_path(given)} | self.state
+        feed = {name: np.asarray(leaves[name], self.dtype(name)) for name in self.inputs}
+        found = dict(zip(self.outputs, self.session.run(None, feed), strict=True))
+        self.state = {name: found.pop(f"next_{name}") for name in self.state}
+        return list(found.values())
