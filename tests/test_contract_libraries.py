@@ -1,6 +1,7 @@
 """Every registered stage's one definition, on every array library, against the live pipeline with its kernels."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -81,6 +82,11 @@ def library(name):
         import torch
 
         yield torch.as_tensor, lambda function: function
+    elif name == "torch_compiled":
+        import torch
+
+        torch.compiler.reset()
+        yield torch.as_tensor, functools.partial(torch.compile, backend="eager", fullgraph=True)
     elif name.startswith("jax"):
         import jax
 
@@ -94,7 +100,7 @@ def library(name):
         yield np.asarray, lambda function: function
 
 
-SLOW = [pytest.param(name, marks=pytest.mark.trial) for name in ("jax", "jax_x64")]
+SLOW = [pytest.param(name, marks=pytest.mark.trial) for name in ("jax", "jax_x64", "torch_compiled")]
 
 
 @pytest.mark.parametrize("name_of_library", ["numpy", "strict", "torch", *SLOW])

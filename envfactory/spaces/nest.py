@@ -253,4 +253,5 @@ def _joiner(shape: Any, path: Path, places: dict[Path, int]) -> Callable[[Sequen
     if isinstance(shape, tuple):
         elements = [_joiner(entry, (*path, place), places) for place, entry in enumerate(shape)]
         return lambda found: tuple([join(found) for join in elements])
-    return itemgetter(places[path])
+    place = places[path]
+    return lambda found: found[place]  # torch.compile can't trace an itemgetter
