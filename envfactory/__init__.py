@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from envfactory import spaces
     from envfactory.config.load import load_config
     from envfactory.factory import make, make_eval
-    from envfactory.interop import to_sb3
+    from envfactory.interop import to_rllib, to_sb3
+    from envfactory.interop.copies import copies
     from envfactory.learners import Learner, Turn
     from envfactory.pipeline import Pipeline, sync
     from envfactory.stages import Context, Rows, Stage
@@ -25,12 +26,14 @@ __all__ = [
     "Stage",
     "Turn",
     "WorkerError",
+    "copies",
     "load_config",
     "make",
     "make_eval",
     "param",
     "spaces",
     "sync",
+    "to_rllib",
     "to_sb3",
 ]
 
@@ -42,11 +45,13 @@ _HOMES = {
     "Rows": "stages",
     "Stage": "stages",
     "Turn": "learners",
+    "copies": "interop.copies",
     "load_config": "config.load",
     "make": "factory",
     "make_eval": "factory",
     "param": "stages.params",
     "sync": "pipeline",
+    "to_rllib": "interop",
     "to_sb3": "interop",
 }
 

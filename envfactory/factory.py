@@ -64,22 +64,33 @@ def make_eval(env: object, *overrides: str) -> Env:
 
 
 def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
-    """The entry point of our envs' Gymnasium `spec`."""
+    """The entry point of the Gymnasium specs that version 0.1.0 wrote, such as those in Minari datasets."""
     return make({**config, "env_kwargs": config["env_kwargs"] | env_kwargs})
 
 
-def build(config: Config, training: Plan | None = None, watcher: Callable[[RowLayout], None] | None = None) -> Env:
-    """`training` makes it an evaluation env that follows that plan. `watcher` may put taps on its rows."""
+def build(
+    config: Config,
+    training: Plan | None = None,
+    watcher: Callable[[RowLayout], None] | None = None,
+    sharing: Plan | None = None,
+    start: int = 0,
+) -> Env:
+    """`training` makes it an evaluation env that follows that plan. `watcher` may put taps on its rows.
+
+    `start` makes it that one of the config's copies, and `sharing` is the plan of the others.
+    """
     if config.record is True:
         raise ConfigError("record is true, but this is no Hydra job with a directory. Give one, as in record=runs/0.")
-    maker = Maker(config, evaluation=training is not None)
+    maker = Maker(config, evaluation=training is not None, start=start)
     first, blueprint = maker.first()
     try:
-        plan = _plan(config, blueprint, training)
+        simulator_spec = None if blueprint.agents else first.unwrapped.spec
+        plan = sharing or _plan(config, blueprint, training)
         env = _adapt(first if config.num_envs is None else make_vector_env(config, maker, first), config, plan)
     except BaseException:
         first.close()
         raise
+    env._index, env._simulator_spec = start, simulator_spec
     if watcher:
         watcher(layout_of(env))
     return env

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -15,6 +16,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tests make many envs with one seed, and `same_seed` collects garbage before it warns. Spare it the modules."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -125,7 +125,7 @@ def test_an_absent_agent_is_a_row_of_zeros_that_is_not_counted_and_pays_nothing(
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_latecomers_row_is_done_just_before_it_appears(form):
-    env = envfactory.to_sb3(envfactory.make("env=sb3_envs:Shifts", *form))
+    env = envfactory.to_sb3(envfactory.make("env=trainer_envs:Shifts", *form))
     late = env.num_envs // 2
     assert env.reset()[late] == 0
     steps = [env.step(np.zeros(env.num_envs, int)) for _ in range(4)]

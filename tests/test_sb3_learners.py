@@ -15,7 +15,7 @@ SHORT = "steps=40", "evaluation={episodes:2,times:1,max_steps:20}", SMALL
 OFF_POLICY = "learner.kwargs={learning_starts:20,batch_size:8,buffer_size:100}"
 ROLLOUTS = "learner.kwargs={n_steps:16,batch_size:16}"
 PENDULUM, CARTPOLE = "env=Pendulum-v1", "env=CartPole-v1"
-MASKED = "env=sb3_envs:OneLegalMove"
+MASKED = "env=trainer_envs:OneLegalMove"
 
 
 def trial(*values):

@@ -6,10 +6,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
-from sb3_envs import Bonus, Counter
 from stable_baselines3 import A2C
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
+from trainer_envs import Bonus, Counter
 
 import envfactory
 
@@ -57,7 +57,11 @@ def interview(env):
 
 @LAYOUTS
 def test_it_answers_as_a_dummy_vec_env_does(layout):
-    config = "env=sb3_envs:Counter", "env_kwargs.render_mode=rgb_array", "wrappers.bonus._target_=sb3_envs.Bonus"
+    config = (
+        "env=trainer_envs:Counter",
+        "env_kwargs.render_mode=rgb_array",
+        "wrappers.bonus._target_=trainer_envs.Bonus",
+    )
     with contextlib.closing(envfactory.to_sb3(envfactory.make(*config, *layout.split()))) as ours:
         theirs = Theirs([lambda: Monitor(Bonus(Counter("rgb_array")))] * ours.num_envs)
         for answer, expected in zip(interview(ours), interview(theirs), strict=True):
@@ -74,7 +78,7 @@ def test_a_native_backend_is_one_simulator():
 
 @LAYOUTS
 def test_an_episode_that_terminates_at_its_time_limit_is_not_bootstrapped(layout):
-    with contextlib.closing(envfactory.to_sb3(envfactory.make("env=sb3_envs:Counter", *layout.split()))) as env:
+    with contextlib.closing(envfactory.to_sb3(envfactory.make("env=trainer_envs:Counter", *layout.split()))) as env:
         env.reset()
         steps = [env.step(np.zeros(env.num_envs, int)) for _ in range(9)]
     cut = [infos[0]["TimeLimit.truncated"] for _, _, done, infos in steps if done[0]]
@@ -83,7 +87,7 @@ def test_an_episode_that_terminates_at_its_time_limit_is_not_bootstrapped(layout
 
 @pytest.mark.parametrize("layout", ["num_envs=null", "num_envs=2", "num_envs=2 autoreset=same_step"])
 def test_an_envs_own_episode_entry_is_kept_from_the_logger(layout):
-    env = envfactory.to_sb3(envfactory.make("env=sb3_envs:Counter", "env_kwargs.own_episode=true", *layout.split()))
+    env = envfactory.to_sb3(envfactory.make("env=trainer_envs:Counter", "env_kwargs.own_episode=true", *layout.split()))
     model = A2C("MlpPolicy", env, seed=0).learn(20, log_interval=1)
     assert {episode["l"] for episode in model.ep_info_buffer} <= {1, 2, 3} and model.ep_info_buffer
     assert any("env_episode" in env.step(np.zeros(env.num_envs, int))[3][0] for _ in range(20))
@@ -92,7 +96,7 @@ def test_an_envs_own_episode_entry_is_kept_from_the_logger(layout):
 @LAYOUTS
 @pytest.mark.parametrize("where", ["observation", "info", "method"])
 def test_masks_are_those_of_the_observations_shown(layout, where):
-    ours = envfactory.make("env=sb3_envs:OneLegalMove", f"env_kwargs.where={where}", *layout.split())
+    ours = envfactory.make("env=trainer_envs:OneLegalMove", f"env_kwargs.where={where}", *layout.split())
     with contextlib.closing(envfactory.to_sb3(ours)) as env:
         assert is_masking_supported(env)
         env.reset()

@@ -24,6 +24,9 @@ WarningName = Literal[
     "equal_rewards",
     "outside_space",
     "too_many_workers",
+    "same_seed",
+    "lost_statistics",
+    "stale_buffer",
 ]
 
 
@@ -44,6 +47,9 @@ class Settings(Declared):
     restore: str | None = param("a saved pipeline whose statistics are loaded", default=None)
     frozen: bool = param("apply the restored statistics without updating them", default=False)
     raw_info: bool = param("put `raw_obs` and `raw_reward` in `info`, for replay buffers", default=False)
+    episode_key: str | None = param(
+        "where `info` reports a finished episode; null leaves that to a recorder outside", default="episode"
+    )
     record: bool | str | None = param(
         "a directory to write each episode to, for `envfactory report`; true is the Hydra job's", default=False
     )
@@ -60,6 +66,7 @@ class Settings(Declared):
 
 
 SECTIONS = ("env_kwargs", "reset_options", "per_env", *STACKS, "learner", "evaluation")
+_TAKEN_IN_INFO = ("action_mask", "active", "filler", "final_info", "final_obs", "life_lost", "raw_obs", "raw_reward")
 TOP_LEVEL_KEYS = (*parameters(Settings), *SECTIONS, "hydra", "defaults")
 
 
@@ -72,6 +79,7 @@ class Config(Settings):
     stacks: Stacks
     learner: dict[str, Any]
     evaluation: Evaluation
+    seed_is_given: bool = True  # and is not just the default
 
     def as_mapping(self) -> dict[str, Any]:
         """Plain data with every default spelt out, which reads back as the same config."""
@@ -93,6 +101,9 @@ class Config(Settings):
         own = Task(self.env, self.env_kwargs, self.reset_options)
         return [own.with_entry(entry) for entry in self.per_env or [{}]]
 
+    def for_one_env(self) -> "Config":
+        return self.replace(num_envs=None, backend="sync")
+
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
 
@@ -109,7 +120,10 @@ def check(composed: Mapping[str, Any]) -> Config:
         stacks=read_stacks(_with_null_arguments(composed)),
         learner=_section(composed, "learner"),
         evaluation=Evaluation(**read_parameters(Evaluation, _section(composed, "evaluation"), "evaluation")),
+        seed_is_given="seed" in given,
     )
+    if config.episode_key in _TAKEN_IN_INFO:
+        raise ConfigError(f"episode_key is {config.episode_key}, which info has for something else. Choose another.")
     if config.num_envs is None and config.backend != "sync":
         raise ConfigError(f"backend is {config.backend}, which is for vector envs, but num_envs is null. Set num_envs.")
     if config.backend == "async" and config.workers != "auto":

@@ -1,18 +1,57 @@
-"""Other libraries' envs and configs."""
+"""Other libraries' trainers and configs."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+from envfactory.config.compose import Source
+from envfactory.config.load import read_config
 from envfactory.imports import require
 
-__all__ = ["to_sb3"]
+if TYPE_CHECKING:
+    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+    from stable_baselines3.common.vec_env import VecEnv
+
+__all__ = ["to_rllib", "to_sb3"]
 
 
-def to_sb3(env: Any) -> Any:
+def to_sb3(env: object) -> "VecEnv":
     """One of our envs as a Stable-Baselines3 `VecEnv`. The agents of a multi-agent env become its rows.
 
-    Its infos have `terminal_observation`, `TimeLimit.truncated` and our `episode`.
+    Its infos have `terminal_observation`, `TimeLimit.truncated` and our `episode`. If a stage has statistics, it is
+    also a `VecNormalize`, so replay buffers hold what enters that stage, and `save` writes the pipeline.
+
+    Args:
+        env: What `make` or `make_eval` returned, with no wrapper round it.
+
+    Examples:
+        >>> envfactory.to_sb3(envfactory.make("mujoco", "env=Pendulum-v1", "num_envs=4")).reset().shape
+        (4, 3)
     """
     require("stable_baselines3")
-    from envfactory.interop.adapters.sb3.vec_env import Sb3Env
+    from envfactory.interop.adapters.sb3.normalize import as_vec_env
 
-    return Sb3Env(env)
+    return as_vec_env(env)
+
+
+def to_rllib(algorithm_config: "AlgorithmConfig", *config: Source) -> "AlgorithmConfig":
+    """Set our env in an RLlib config. Call it after everything else that you set there.
+
+    Statistics are merged across env runners, followed by evaluation runners, and kept in checkpoints. Each runner
+    has them in its `pipeline`. RLlib's own settings say how many envs there are, and `num_envs` is not used.
+
+    Args:
+        algorithm_config: An `AlgorithmConfig`, which is changed in place.
+        *config: What `make` takes.
+
+    Returns:
+        `algorithm_config`. If the env has many agents and no policies were set, each group of agents has one.
+
+    Examples:
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
+        >>> config = envfactory.to_rllib(PPOConfig(), "mpe", "env=mpe/simple_tag-v4")
+        >>> sorted(config.policies)
+        ['adversary', 'agent']
+    """
+    require("ray.rllib")
+    from envfactory.interop.adapters.rllib.configure import configure
+
+    return configure(algorithm_config, read_config(*config))

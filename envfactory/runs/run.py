@@ -26,7 +26,7 @@ from envfactory.versions import installed_versions
 def resolved(config: Config) -> Config:
     """The config with its learner checked and spelt out, so that it means the same later and elsewhere."""
     restore = config.restore and os.path.abspath(os.path.expanduser(config.restore))
-    return config.replace(learner=read_learner(config.learner)[1], restore=restore)
+    return config.replace(learner=read_learner(config.learner)[1], restore=restore, seed_is_given=True)
 
 
 class Run:

@@ -6,10 +6,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from envfactory.config.settings import Config
 from envfactory.envs.record import Recorder, start_record
-from envfactory.envs.seeds import env_seeds
+from envfactory.envs.starts import Starts
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.driver import Driver
 from envfactory.pipeline.pipeline import ROWS
@@ -24,9 +25,12 @@ class Adapter:
 
     env: Any
     pipeline: Pipeline
+    _index = 0  # among the copies of its config
+    _simulator_spec: EnvSpec | None = None
 
     def _attach(self, config: Config, plan: Plan) -> None:
         self._config, self._count, self._raw_info = config, config.num_envs or 1, config.raw_info
+        self._episode_key, self._starts = config.episode_key, Starts(config)
         self._driver = Driver(RowLayout(plan, {group: group.agents for group in plan.groups}, self._count))
         self._episodes = self._driver.episodes
         drivers = {ROWS: self._driver}
@@ -54,6 +58,7 @@ class Adapter:
         self._recorder = Recorder(directory.absolute(), plan)
 
     def close(self, **options: Any) -> None:
+        self._starts.release()
         try:
             # An env that was made only for its spaces must not replace the statistics of one that has trained.
             if self._recorder and self._episodes.clock:
@@ -68,7 +73,7 @@ class Adapter:
         """
         first, self._was_reset, self._ready = not self._was_reset, True, False
         if given is None and first and self._config.seed is not None:
-            drawn = env_seeds(self._config.seed, self._count)
+            drawn = self._starts.draw(self._index)
             given = drawn if self._config.num_envs else drawn[0]
         if given is None:
             return None

@@ -74,7 +74,8 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
                 agent, earned, length = self._row_agents[row], ended.returns.item(row), ended.lengths.item(row)
                 if self._recorder:
                     self._recorder.add(agent, infos[agent], earned, length)
-                infos[agent]["episode"] = {"r": earned, "l": length}
+                if self._episode_key:
+                    infos[agent][self._episode_key] = {"r": earned, "l": length}
         if self._raw_info:
             raw = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from envfactory.arrays import Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Adapter
+from envfactory.envs.adapters.specs import spec_of
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators import answers
 from envfactory.pipeline.driver import Boundaries
@@ -67,7 +68,8 @@ class SingleEnv(Adapter, gym.Wrapper):
             earned, length = ended.returns.item(), ended.lengths.item()
             if self._recorder:
                 self._recorder.add(SOLE_AGENT, info, earned, length)
-            info["episode"] = {"r": earned, "l": length}
+            if self._episode_key:
+                info[self._episode_key] = {"r": earned, "l": length}
         if self._raw_info:
             info["raw_obs"], info["raw_reward"] = copy.deepcopy(observation), reward
         self._ready = True
@@ -75,19 +77,7 @@ class SingleEnv(Adapter, gym.Wrapper):
 
     @property
     def spec(self) -> EnvSpec | None:
-        """Gymnasium can't rebuild our wrappers one by one, so the spec makes the env from its config."""
-        if (inner := self.unwrapped.spec) is None:
-            return None
-        return EnvSpec(
-            inner.id,
-            "envfactory.factory:make_from_spec",
-            inner.reward_threshold,
-            inner.nondeterministic,
-            self._driver.layout.plan.blueprint.max_steps,
-            order_enforce=False,
-            disable_env_checker=True,
-            kwargs={"config": self._config.as_mapping()},
-        )
+        return spec_of(self.unwrapped.spec, self._config, self._driver.layout.plan, self._index)
 
     @spec.setter
     def spec(self, value: EnvSpec | None) -> None:

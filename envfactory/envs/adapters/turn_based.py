@@ -136,7 +136,8 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
             if self._recorder and not seat.recorded:
                 self._recorder.add(agent, self.infos[agent], earned, length)
                 seat.recorded = True
-            self.infos[agent]["episode"] = {"r": earned, "l": length}
+            if self._episode_key:
+                self.infos[agent][self._episode_key] = {"r": earned, "l": length}
         if self._raw_info:
             self.infos[agent]["raw_reward"] = seat.taken
 

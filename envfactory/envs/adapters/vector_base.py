@@ -5,12 +5,15 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Adapter, Seeds
+from envfactory.envs.adapters.specs import spec_of
+from envfactory.envs.backends.base import autoreset_mode
 from envfactory.errors import DataError
 from envfactory.pipeline.driver import Ended
 from envfactory.pipeline.plan import Plan
@@ -24,7 +27,7 @@ class VectorAdapter(Adapter, VectorWrapper):
     ) -> None:
         VectorWrapper.__init__(self, env)
         self._attach(config, plan)
-        self._autoreset = config.autoreset
+        self._autoreset, self.autoreset_mode = config.autoreset, autoreset_mode(config)
         self.resets_partly: bool = getattr(env, "resets_partly", True)
         self.single_observation_space, self.single_action_space = observation_space, action_space
         # Our own copy of the last observations, which a partial reset repeats.
@@ -50,6 +53,10 @@ class VectorAdapter(Adapter, VectorWrapper):
     @action_space.setter
     def action_space(self, space: Space) -> None:
         self._action_space = space
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        return spec_of(self._simulator_spec, self._config, self._driver.layout.plan)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute of each."""
@@ -93,9 +100,11 @@ class VectorAdapter(Adapter, VectorWrapper):
 
     def _episode_info(self, ended: Ended, span: slice = slice(None)) -> dict[str, Tree]:
         """In the layout of Gymnasium's vector envs."""
+        if not (key := self._episode_key):
+            return {}
         own, rows = self._driver.layout.library.copy, ended.rows[span]
         episode = {"r": own(ended.returns[span]), "l": own(ended.lengths[span]), "_r": own(rows), "_l": own(rows)}
-        return {"episode": episode, "_episode": own(rows)}
+        return {key: episode, f"_{key}": own(rows)}
 
 
 def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> NamedArrays:

@@ -86,7 +86,7 @@ class EnvAccess(VecEnv):
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         """Our `episode` stands in for a `Monitor`, so that evaluation reports raw returns of whole games."""
-        if wrapper_class is Monitor:
+        if wrapper_class is Monitor and self._config.episode_key:
             return self._repeated(True, indices)
         if self._agents or not self._reachable:
             return self._repeated(False, indices)

@@ -5,12 +5,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envfactory.envs.adapters import config_of, plan_of
+from envfactory.envs.adapters import config_of, layout_of, plan_of
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.errors import ConfigError
-from envfactory.interop.adapters.sb3 import masks
+from envfactory.interop.adapters.sb3 import goals, masks
 from envfactory.interop.adapters.sb3.access import EnvAccess
 from envfactory.interop.adapters.sb3.infos import EPISODE, settle_episodes, unbatch
+from envfactory.interop.adapters.sb3.stored import OBSERVATIONS, REWARDS, Cut
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, describe
@@ -29,10 +30,25 @@ class Sb3Env(EnvAccess):
         self.pipeline = env.pipeline
         self._same_step = self._vector and self._config.autoreset == "same_step"
         self._observations, self._actions = nest_of(self.observation_space), nest_of(self.action_space, "action")
-        self._playing = np.ones(self.num_envs, bool)
+        self.playing = np.ones(self.num_envs, bool)
         self._shown: Any = None
         self._had_mask = any(group.info_mask is not None for group in plan_of(env).groups)
         self._shown_infos: list[dict] = []  # those that came with the observations that are shown
+        self.observation_cut, self.reward_cut = Cut(layout_of(env), OBSERVATIONS), Cut(layout_of(env), REWARDS)
+        self._relabelling = None
+        if (
+            not self._agents
+            and goals.are_in(self.observation_space)
+            and goals.are_in(self.pipeline.raw_observation_space)
+        ):
+            self._relabelling = goals.Relabelling(self._config, self.observation_cut, self.reward_cut)
+
+    def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
+        results = super().env_method(method_name, *method_args, indices=indices, **method_kwargs)
+        if method_name != goals.METHOD or not self._relabelling:
+            return results
+        self._relabelling.check()
+        return [self._relabelling.as_stored(rewards) for rewards in results]
 
     def reset(self) -> Any:
         observations, info = self.env.reset(seed=self._seeds[0], options=self._reset_options_for_envs())
@@ -59,7 +75,7 @@ class Sb3Env(EnvAccess):
         terminated, truncated = self._joined(terminated, bool), self._joined(truncated, bool)
         over = done = terminated | truncated
         if self._agents:
-            playing, was_playing = self._now_playing(), self._playing
+            playing, was_playing = self._now_playing(), self.playing
             over = np.tile(self._games_over(info, playing), len(self._agents))
             done = over | (playing != was_playing) | (done & was_playing)
             rewards[~was_playing] = 0
@@ -71,7 +87,7 @@ class Sb3Env(EnvAccess):
         for row_info, cut in zip(infos, (truncated & ~terminated).tolist(), strict=True):
             row_info["TimeLimit.truncated"] = cut
         if any_done or self._agents or EPISODE in info:
-            settle_episodes(infos, done.tolist(), EPISODE)
+            settle_episodes(infos, done.tolist(), self._config.episode_key)
         return self._show(observations), rewards, done, infos
 
     def _end_episodes(self, observations: Any, info: dict, infos: list[dict], done: Any, over: Any) -> Any:
@@ -87,7 +103,8 @@ class Sb3Env(EnvAccess):
             ending = self._by_row(info["final_info"])
             for row in restarting:
                 infos[row] = ending[row]
-                self._shown_infos[row].pop(EPISODE, None)  # the report belongs to the episode that ended
+                # The report belongs to the episode that ended.
+                self._shown_infos[row].pop(self._config.episode_key, None)
         elif restarting:
             options = {"reset_mask": over[: self._envs].copy()} if self._vector else None
             observations, info = self.env.reset(options=options)
@@ -102,8 +119,10 @@ class Sb3Env(EnvAccess):
 
     def _show(self, observations: Any) -> Any:
         if self._agents:
-            self._playing = self._now_playing()
+            self.playing = self._now_playing()
         self._shown = self._batch(observations)
+        if self._relabelling:
+            self._relabelling.compare(self._shown)
         return self._shown
 
     def _now_playing(self) -> np.ndarray:
@@ -117,7 +136,7 @@ class Sb3Env(EnvAccess):
         if not self._agents:
             return actions if self._vector else nest.row(actions, 0)
         if not self._vector:
-            return {agent: nest.row(actions, row) for row, agent in enumerate(self._agents) if self._playing[row]}
+            return {agent: nest.row(actions, row) for row, agent in enumerate(self._agents) if self.playing[row]}
         starts = range(0, self.num_envs, count)
         return {
             agent: nest.take(actions, slice(at, at + count)) for agent, at in zip(self._agents, starts, strict=True)
@@ -138,7 +157,7 @@ class Sb3Env(EnvAccess):
         else:
             blank = nest.row(nest.zeros(1), 0)
             batch = nest.read_rows([observations.get(agent, blank) for agent in self._agents])
-        if len(absent := (~self._playing).nonzero()[0]):
+        if len(absent := (~self.playing).nonzero()[0]):
             nest.put(batch, absent, nest.zeros(len(absent)))
         return batch
 
@@ -169,7 +188,7 @@ class Sb3Env(EnvAccess):
         anything = np.ones(masks.size(self.action_space), bool)
         return [
             masks.flat(mask) != 0 if playing and mask is not None else anything
-            for mask, playing in zip(given, self._playing, strict=True)
+            for mask, playing in zip(given, self.playing, strict=True)
         ]
 
 

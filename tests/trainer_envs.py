@@ -1,4 +1,4 @@
-"""Small envs for the corners of Stable-Baselines3's API."""
+"""Small envs for the corners of other libraries' trainers."""
 
 import gymnasium as gym
 import numpy as np
@@ -99,3 +99,47 @@ class Shifts(ParallelEnv):
         self.agents = here if self.time < 4 else []
         results = np.float32([self.time + 1]), 1.0, self.time == 4, False, {}
         return tuple(dict.fromkeys(here, result) for result in results)
+
+
+class Logged(gym.Env):
+    """Keeps all that it has shown. An episode is 7 steps that pay 10 each."""
+
+    observation_space, action_space = LINE, spaces.Discrete(2)
+
+    def __init__(self):
+        self.shown = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.look(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.look(), 10.0, self.time == 7, False, {}
+
+    def look(self):
+        self.shown.append(np.float32(self.np_random.normal(5, 2)))
+        return np.float32([self.shown[-1]])
+
+
+class Sights(gym.Env):
+    """Shows a picture, a category, and a place that jumps far at an episode's end."""
+
+    observation_space = spaces.Dict(
+        picture=spaces.Box(0, 255, (36, 40, 3), np.uint8), kind=spaces.Discrete(3), place=spaces.Box(-1e9, 1e9, (2,))
+    )
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look(1), {}
+
+    def step(self, action):
+        over = self.np_random.random() < 0.3
+        return self.look(1000 if over else 1), self.np_random.normal(3), over, False, {}
+
+    def look(self, reach):
+        draw = self.np_random
+        picture = draw.integers(256, size=(36, 40, 3), dtype=np.uint8)
+        return {"picture": picture, "kind": draw.integers(3), "place": np.float32(draw.normal(5, reach, 2))}

@@ -1,0 +1,1 @@
+"""Our envs inside RLlib."""

@@ -1,0 +1,58 @@
+"""Our PettingZoo envs as RLlib's `MultiAgentEnv`. Its own wrappers reset when they are made, which would be counted."""
+
+from typing import Any
+
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+from envfactory.envs.simulators.lookup import kind_of
+from envfactory.spaces.structure import dict_space
+
+_ALL = "__all__"
+
+
+class Agents(MultiAgentEnv):
+    def __init__(self, env: Any) -> None:
+        self.env, self.pipeline, self._takes_turns = env, env.pipeline, kind_of(env) == "turn_based"
+        self.possible_agents = list(env.possible_agents)
+        self.agents = list(self.possible_agents)  # RLlib wants an agent listed in the step in which it leaves, too
+        self.observation_spaces = {agent: env.observation_space(agent) for agent in self.agents}
+        self.action_spaces = {agent: env.action_space(agent) for agent in self.agents}
+        self.observation_space = dict_space(self.observation_spaces)
+        self.action_space = dict_space(self.action_spaces)
+        self.render_mode = getattr(env, "render_mode", None)
+        super().__init__()
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        started = self.env.reset(seed=seed, options=options)
+        if not self._takes_turns:
+            return tuple(map(self._of_agents, started))
+        observations, *_, infos = self._until_a_move()
+        return observations, infos
+
+    def step(self, action_dict: dict) -> Any:
+        if self._takes_turns:
+            self.env.step(action_dict[self.env.agent_selection])
+        outcome = self._until_a_move() if self._takes_turns else self.env.step(action_dict)
+        observations, rewards, terminated, truncated, infos = map(self._of_agents, outcome)
+        over = not self.env.agents
+        cut = over and any(flag and not terminated.get(agent) for agent, flag in truncated.items())
+        return observations, rewards, terminated | {_ALL: over and not cut}, truncated | {_ALL: cut}, infos
+
+    def _of_agents(self, values: dict) -> dict:
+        return {agent: value for agent, value in values.items() if agent in self.possible_agents}
+
+    def _until_a_move(self) -> tuple[dict, ...]:
+        """What each agent meets at its turn, up to the first that is still playing."""
+        env, turns = self.env, {}
+        while env.agents:
+            _, _, terminated, truncated, _ = turns[env.agent_selection] = env.last()
+            if not (terminated or truncated):
+                break
+            env.step(None)
+        return tuple({agent: turn[part] for agent, turn in turns.items()} for part in range(5))
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()

@@ -1,0 +1,171 @@
+"""`to_sb3` as SB3's `VecNormalize`: replay buffers, hindsight replay and callbacks."""
+
+import copy
+
+import gymnasium as gym
+import gymnasium_robotics
+import numpy as np
+import pytest
+import tree
+from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
+from tools import assert_same
+
+import envfactory
+
+gym.register_envs(gymnasium_robotics)
+MAZE = "PointMaze_UMaze-v3"
+STATISTICS = "filters=mean_std", "rewards=normalize"
+SHORT_PENDULUM = "env=Pendulum-v1", "wrappers.time_limit.steps=5"
+SMALL = {"buffer_size": 400, "batch_size": 8, "seed": 0}
+FORMS = pytest.mark.parametrize("form", ["num_envs=null", "num_envs=3", "num_envs=3 autoreset=same_step"])
+
+
+def rows(*config):
+    return envfactory.to_sb3(envfactory.make(*config))
+
+
+def filled(env, steps=60, **settings):
+    """A model that has only taken random actions."""
+    algorithm = DQN if isinstance(env.action_space, gym.spaces.Discrete) else SAC
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
+    return algorithm(policy, env, learning_starts=steps, policy_kwargs={"net_arch": [4]}, **SMALL, **settings).learn(
+        steps
+    )
+
+
+def contents(model):
+    return [getattr(model.replay_buffer, part) for part in ("observations", "next_observations", "actions", "rewards")]
+
+
+def sample(model, size=64):
+    np.random.seed(0)
+    return model.replay_buffer.sample(size, model.get_vec_normalize_env())
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("config", "statistics"),
+    [
+        ((*SHORT_PENDULUM, "connectors=stacked", "rewards.scale.factor=2"), ["filters.mean_std={}"]),
+        (["env=trainer_envs:Sights"], ["filters.mean_std={keys:[place],clip:1}"]),
+        (["env=trainer_envs:Sights", "connectors.select.keep=[picture]"], []),
+        (["env=tapes:ParallelTapes"], ["filters.mean_std.clip=0.5", "filters.symlog={}"]),
+    ],
+)
+def test_a_buffer_holds_what_it_would_with_no_statistics(config, statistics, form):
+    config = *config, *form.split()
+    normalized = filled(rows(*config, *statistics, "rewards.normalize={}"))
+    assert_same(*(tree.map_structure(np.float32, contents(model)) for model in (normalized, filled(rows(*config)))))
+    normalized.train(1, 8)
+
+
+@FORMS
+def test_samples_get_todays_statistics(form):
+    env = rows(*SHORT_PENDULUM, *STATISTICS, *form.split())
+    model = filled(env)
+    given = {"filters.mean_std": {"count": 9, "mean": [1, 2, 3], "var": [4, 4, 4]}}
+    env.pipeline.set_statistics(given | {"rewards.normalize": {"count": 9, "mean": 0, "var": 25}})
+    np.random.seed(0)
+    raw, batch = model.replay_buffer.sample(64), sample(model)
+    np.testing.assert_allclose(batch.next_observations, (raw.next_observations.numpy() - [1, 2, 3]) / 2, atol=1e-6)
+    np.testing.assert_allclose(batch.rewards, raw.rewards / 5, rtol=1e-6)
+    np.testing.assert_allclose(env.unnormalize_obs(batch.observations.numpy()), raw.observations, atol=1e-6)
+    np.testing.assert_allclose(env.unnormalize_reward(batch.rewards.numpy()), raw.rewards, rtol=1e-6)
+    assert env.pipeline.statistics()["filters.mean_std"]["count"] == 9
+
+
+@pytest.mark.parametrize(
+    ("stages", "reason"),
+    [
+        (["filters.frame_stack.size=2"], r"filters\.frame_stack needs more than one stored step"),
+        (["filters.reshape.shape=[3,1]"], "change the shape"),
+        (["env=mpe/simple_spread-v4", "filters.mean_std.shared=false"], "not one stage for all agents"),
+    ],
+)
+def test_values_that_must_be_stored_normalised_are_not_silent(stages, reason):
+    model = filled(rows("env=Pendulum-v1", "filters=mean_std", *stages))
+    with pytest.warns(UserWarning, match=f"stale_buffer.*{reason}"):
+        batch = sample(model)
+    np.random.seed(0)
+    assert_same(batch.observations, model.replay_buffer.sample(64).observations)
+
+
+def hindsight(env):
+    return filled(env, 120, replay_buffer_class=HerReplayBuffer)
+
+
+def maze(*stages):
+    return rows(f"env={MAZE}", "wrappers.time_limit.steps=20", "num_envs=2", *stages)
+
+
+def test_her_stores_and_relabels_as_it_does_under_vec_normalize():
+    theirs = VecNormalize(make_vec_env(MAZE, 2, env_kwargs={"max_episode_steps": 20}))
+    models = hindsight(maze(*STATISTICS)), hindsight(theirs)
+    for ours, expected in zip(*(tree.flatten(contents(model)) for model in models), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)  # its buffer is float64, and ours float32
+    relabelled = []
+    for model in models:
+        np.random.seed(0)
+        relabelled.append(model.replay_buffer.sample(512).rewards)
+    assert_same(*relabelled)
+    assert set(relabelled[0].ravel().tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize("statistics", [[], ["rewards.normalize={}"]])
+def test_relabelled_rewards_go_through_the_stages_that_stored_ones_did(statistics):
+    harmless = "connectors.frame_stack={size:2,keys:[observation]}", "connectors.time_aware.flatten=false"
+    model = hindsight(maze(*harmless, "rewards.scale={factor:3}", *statistics))
+    assert set(model.replay_buffer.sample(512).rewards.ravel().tolist()) == {0, 3}
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        (["connectors.scale.factor=2", "filters=mean_std"], r"connectors\.scale changes the goals.*keys="),
+        (["filters=mean_std", "filters.frame_stack={size:2,keys:[observation]}"], r"mean_std changes the goals"),
+        (["connectors.previous.flatten=false"], "observes the reward"),
+        (["rewards.add_info.weights={success:1}"], r"rewards\.add_info can't be run"),
+        (["wrappers.frame_skip.skip=2"], "sums several rewards"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:stale_buffer")
+def test_a_stack_that_would_relabel_wrongly_is_refused(stages, message):
+    with pytest.raises(envfactory.ConfigError, match=message):
+        hindsight(maze(*stages)).train(1, 8)
+
+
+def test_checkpoint_callback_saves_the_pipeline():
+    env = rows(*SHORT_PENDULUM, *STATISTICS)
+    PPO("MlpPolicy", env, n_steps=8, batch_size=8).learn(8, CheckpointCallback(8, ".", save_vecnormalize=True))
+    restored = envfactory.make(*SHORT_PENDULUM, *STATISTICS, "restore=rl_model_vecnormalize_8_steps.pkl")
+    assert_same(restored.pipeline.statistics(), env.pipeline.statistics())
+
+
+def test_eval_callback_copies_statistics_to_an_env_that_does_not_follow():
+    env, apart = rows(*SHORT_PENDULUM, *STATISTICS), rows(*SHORT_PENDULUM, *STATISTICS, "seed=1")
+    apart.training = apart.norm_reward = False
+    PPO("MlpPolicy", env, n_steps=8, batch_size=8).learn(8, EvalCallback(apart, eval_freq=8, verbose=0))
+    assert_same(apart.pipeline.statistics(), env.pipeline.statistics())
+    assert_same(apart.step(np.zeros((1, 1)))[1], apart.get_original_reward())
+    assert env.training and not apart.training
+
+
+@pytest.mark.filterwarnings("ignore:Training and eval env")
+@pytest.mark.parametrize("wrap", [VecTransposeImage, lambda env: env])
+def test_eval_callback_on_images(wrap):
+    env = envfactory.make("env=trainer_envs:Sights", "rewards=normalize")
+    callback = EvalCallback(wrap(envfactory.to_sb3(envfactory.make_eval(env))), eval_freq=4, verbose=0)
+    DQN("MultiInputPolicy", envfactory.to_sb3(env), **SMALL).learn(4, callback)
+    assert callback.last_mean_reward > 0
+
+
+def test_a_copy_and_a_second_view_go_on_alike():
+    env = envfactory.make(*SHORT_PENDULUM, *STATISTICS)
+    first, second = envfactory.to_sb3(env), envfactory.to_sb3(env)
+    first.reset()
+    assert_same(second.get_original_obs(), first.get_original_obs())
+    twin = copy.deepcopy(first)
+    assert_same(*((one.step(np.ones((1, 1)))[:3], one.get_original_obs()) for one in (first, twin)))
