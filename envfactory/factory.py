@@ -86,7 +86,7 @@ def build(
     try:
         simulator_spec = None if blueprint.agents else first.unwrapped.spec
         plan = sharing or _plan(config, blueprint, training)
-        env = _adapt(first if config.num_envs is None else make_vector_env(config, maker, first), config, plan)
+        env = _adapt(first if config.num_envs is None else make_vector_env(config, maker, first, plan), config, plan)
     except BaseException:
         first.close()
         raise

@@ -28,7 +28,7 @@ class _Tap:
     """Keeps each element's range, and how often it was beyond `cut`. Batches are gathered, so a step pays one copy."""
 
     def __init__(self, space: Space) -> None:
-        self._nest, self._held = nest_of(space), list[Any]()
+        self.nest, self._held = nest_of(space), list[Any]()
         self._room = self._capacity = min(_HELD_ROWS, _HELD_BYTES // max(row_bytes(space), 1))
         self.count = 0
         self.cut: tuple[float, float] | None = None
@@ -37,7 +37,7 @@ class _Tap:
         self.beyond: dict[Path, Any] = {}
 
     def look(self, values: Any, rows: Rows) -> None:
-        self._held.append(self._nest.copy(values))
+        self._held.append(self.nest.copy(values))
         self._room -= len(rows.index)
         if self._room <= 0:
             self.settle()
@@ -45,9 +45,9 @@ class _Tap:
     def settle(self) -> None:
         if not self._held:
             return
-        leaves = self._nest.split(self._nest.concatenate(self._held))
+        leaves = self.nest.split(self.nest.concatenate(self._held))
         self._held, self._room, self.count = [], self._capacity, self.count + len(leaves[0])
-        for path, leaf, batch in zip(self._nest.paths, self._nest.leaves, leaves, strict=True):
+        for path, leaf, batch in zip(self.nest.paths, self.nest.leaves, leaves, strict=True):
             if is_array(leaf):
                 self.low[path] = np.minimum(batch.min(axis=0), self.low.get(path, batch[0]))
                 self.high[path] = np.maximum(batch.max(axis=0), self.high.get(path, batch[0]))
@@ -59,8 +59,9 @@ class _Tap:
 class _Watch:
     """One group's taps, and what they show."""
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._layout = group, Layout(group)
+    def __init__(self, group: Group, start: int) -> None:
+        """Observations are seen from after `start` stages, which workers have run."""
+        self._group, self._layout, self._start = group, Layout(group), start
         self.observations: dict[int, _Tap] = {}
         self.rewards: dict[int, _Tap] = {}
         steps = group.observations
@@ -68,7 +69,7 @@ class _Watch:
         self._features = next(
             (place for place, step in enumerate(steps) if isinstance(step.stage, MeanStd)), len(steps)
         )
-        for place in (0, self._features):
+        for place in (start, self._features):
             self._tap(self.observations, steps, place, group.raw_observation_space)
         for place in range(len(group.rewards) + 1) if group.rewards else ():
             self._tap(self.rewards, group.rewards, place, REWARD_SPACE)
@@ -100,14 +101,14 @@ class _Watch:
         for tap in [*self.observations.values(), *self.rewards.values()]:
             tap.settle()
         yield from self._outside_space()
-        if self.observations[0].count >= _ENOUGH:
+        if self.observations[self._start].count >= _ENOUGH:
             yield from self._constant_features()
             yield from self._mostly_clipped()
             yield from self._equal_rewards()
 
     def _outside_space(self) -> Iterator[Advice]:
-        tap, nest = self.observations[0], nest_of(self._group.raw_observation_space)
-        for path, leaf in zip(nest.paths, nest.leaves, strict=True):
+        tap = self.observations[self._start]
+        for path, leaf in zip(tap.nest.paths, tap.nest.leaves, strict=True):
             if path in tap.low:
                 least, most = tap.low[path], tap.high[path]
                 if (outside := ~((least >= bounds(leaf)[0]) & (most <= bounds(leaf)[1]))).any():
@@ -175,7 +176,7 @@ class Health:
 
     def watch(self, layout: RowLayout) -> None:
         for rows in layout.groups if layout.library.host else ():
-            watch = self._watches[rows.group.name] = _Watch(rows.group)
+            watch = self._watches[rows.group.name] = _Watch(rows.group, rows.ahead)
             for stack, taps in (("observations", watch.observations), ("rewards", watch.rewards)):
                 for place, tap in taps.items():
                     layout.tap(rows, stack, place, tap.look)

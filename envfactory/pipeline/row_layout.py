@@ -47,6 +47,7 @@ class GroupRows:
         self.observations = nest_of(group.observation_space)
         self.raw_actions = nest_of(group.raw_action_space, "action")
         self.actions = nest_of(group.action_space, "action")
+        self.ahead = 0  # observation stages that have run before a batch gets here
         self.taps: dict[tuple[str, int], Look] = {}
         self.initial: dict[str, dict[str, np.ndarray]] = {}  # one row's part of the state, as an episode starts
         self.numpy_links: list[Link] = []
@@ -65,7 +66,7 @@ class GroupRows:
     def running(self, stack: str) -> list[BoundStage]:
         stages: list[BoundStage] = getattr(self.group, stack)
         found = []
-        for place in range(len(stages) + 1):
+        for place in range(self.ahead if stack == "observations" else 0, len(stages) + 1):
             if look := self.taps.get((stack, place)):
                 found.append(BoundStage(Spec(stack, "tap", None, None, {}), _Tap(look=look), None, None))
             found += filter(self._runs, stages[place : place + 1])
@@ -157,6 +158,11 @@ class RowLayout:
     def tap(self, rows: GroupRows, stack: str, place: int, look: Look) -> None:
         """Show `look` each batch as it is after that many of a group's `observations` or `rewards` stages."""
         rows.taps[stack, place] = look
+        self.link(self.library, self.learn)
+
+    def start_after(self, rows: GroupRows, stages: int) -> None:
+        """A group's observations will come with that many of its stages done, and no tap can stand before those."""
+        rows.ahead, rows.raw_observations = stages, nest_of(rows.group.observations[stages - 1].after)
         self.link(self.library, self.learn)
 
     def _reward_chains(self) -> list[tuple[Chain, slice | np.ndarray]]:

@@ -14,6 +14,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Adapter, Seeds
 from envfactory.envs.adapters.specs import spec_of
 from envfactory.envs.backends.base import autoreset_mode
+from envfactory.envs.backends.workers.ahead import AfterStagesAhead, stages_ahead
 from envfactory.errors import DataError
 from envfactory.pipeline.driver import Ended
 from envfactory.pipeline.plan import Plan
@@ -27,6 +28,9 @@ class VectorAdapter(Adapter, VectorWrapper):
     ) -> None:
         VectorWrapper.__init__(self, env)
         self._attach(config, plan)
+        for rows in self._driver.groups if isinstance(env, AfterStagesAhead) else ():
+            if stages := stages_ahead(rows.group):
+                self._driver.layout.start_after(rows, stages)
         self._autoreset, self.autoreset_mode = config.autoreset, autoreset_mode(config)
         self.resets_partly: bool = getattr(env, "resets_partly", True)
         self.single_observation_space, self.single_action_space = observation_space, action_space

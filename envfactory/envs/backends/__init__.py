@@ -11,15 +11,17 @@ from envfactory.config.settings import Config
 from envfactory.envs.backends.agents import AgentsAsEnv, make_agents_env
 from envfactory.envs.backends.native import make_native
 from envfactory.envs.backends.sync import SyncEnv
+from envfactory.envs.backends.workers.ahead import AfterStagesAhead, Ahead, stages_ahead
 from envfactory.envs.backends.workers.supervisor import AsyncEnv
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
+from envfactory.pipeline.plan import Plan
 
 _OWN_VECTOR_BACKENDS = ("native", "envpool")
 
 
-def make_vector_env(config: Config, maker: Maker, first: Any) -> VectorEnv:
+def make_vector_env(config: Config, maker: Maker, first: Any, plan: Plan) -> VectorEnv:
     """`first` is env 0, already made."""
     kind = kind_of(first)
     make: Callable[[int], Any] = maker.make
@@ -36,6 +38,9 @@ def make_vector_env(config: Config, maker: Maker, first: Any) -> VectorEnv:
     if config.backend == "sync":
         return SyncEnv(config, first, make)
     if config.backend == "async":
-        return AsyncEnv(config, first, make, maker.numbers)
+        if config.raw_info or not any(map(stages_ahead, plan.groups)):
+            return AsyncEnv(config, first, make, maker.numbers)
+        ahead = Ahead(plan, first.observation_space)
+        return AfterStagesAhead(AsyncEnv(config, first, make, maker.numbers, ahead), ahead)
     with contextlib.closing(first):
         return make_native(config, maker, first)

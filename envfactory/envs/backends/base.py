@@ -80,7 +80,7 @@ class BlockVectorEnv(VectorEnv):
         return self._observations.export(self._outputs.observations), batch(columns, self.num_envs)
 
     def _stepped(self, columns: Sequence[Columns]) -> Any:
-        observations, rewards, terminated, truncated = self._outputs
+        observations, rewards, terminated, truncated, _ = self._outputs
         info = batch(columns, self.num_envs)
         return self._observations.export(observations), rewards.copy(), terminated.copy(), truncated.copy(), info
 

@@ -32,6 +32,7 @@ class Outputs(NamedTuple):
     rewards: ndarray
     terminated: ndarray
     truncated: ndarray
+    after_stages: Any = None  # the observations again, where a worker runs the first stages
 
 
 class Block:
@@ -72,7 +73,7 @@ class Block:
 
     def step(self, actions: Any) -> Columns:
         """The envs may keep their rows of `actions`."""
-        observations, all_rewards, all_terminated, all_truncated = self._outputs
+        observations, all_rewards, all_terminated, all_truncated, _ = self._outputs
         space, waiting, busy, start = self._layout.observation_space, self._waiting, self._busy, self._indices.start
         dtype, shape = (observations.dtype, space.shape) if is_array(space) else (None, None)
         rewards, infos = [], []

@@ -21,6 +21,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.backends.base import BlockVectorEnv, Call, Reset
 from envfactory.envs.backends.block import Outputs
 from envfactory.envs.backends.infos import Columns
+from envfactory.envs.backends.workers.ahead import Ahead
 from envfactory.envs.backends.workers.channel import channel_pair
 from envfactory.envs.backends.workers.cores import crowding, process_count
 from envfactory.envs.backends.workers.lifeline import keep_from_children
@@ -64,7 +65,9 @@ class _Handle:
 class AsyncEnv(BlockVectorEnv):
     """After a failure every worker is stopped, and each later call raises the same `WorkerError`."""
 
-    def __init__(self, config: Config, first: gym.Env, make: Callable[[int], gym.Env], numbers: range) -> None:
+    def __init__(
+        self, config: Config, first: gym.Env, make: Callable[[int], gym.Env], numbers: range, ahead: Ahead | None = None
+    ) -> None:
         """`numbers` are those of `env_index_kwarg`, which are held here while the workers live."""
         self._workers: list[_Handle] = []
         self._pid, self._lease = os.getpid(), Lease(numbers) if numbers else None
@@ -75,22 +78,27 @@ class AsyncEnv(BlockVectorEnv):
         try:
             super().__init__(config, first, make)
             first.close()
-            self._start(config)
+            self._start(config, ahead)
         except BaseException:
             self.close(terminate=True)
             raise
 
-    def _start(self, config: Config) -> None:
+    def _start(self, config: Config, ahead: Ahead | None) -> None:
         if reason := crowding(config):
             warnings.warn(f"{reason} Set workers=auto, or silence=[too_many_workers].", stacklevel=1)
         context: Any = multiprocessing.get_context(config.start_method)
         self._forks = context.get_start_method() == "fork"
         number, flag = spaces.Box(-np.inf, np.inf, (), np.float64), spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
-        outputs = SharedBatch(spaces.Tuple([self.single_observation_space, number, flag, flag]), self.num_envs, context)
+        written = [self.single_observation_space, number, flag, flag]
+        if ahead:
+            ahead.load_kernels()
+            written.append(ahead.space)
+        outputs = SharedBatch(spaces.Tuple(written), self.num_envs, context)
         actions = SharedBatch(self.single_action_space, self.num_envs, context)
         self._outputs, self._shared_actions = Outputs(*outputs.view()), actions.view()
+        self.after_stages = self._outputs.after_stages
         self._unshared_actions = actions.unshared(self._shared_actions)
-        job = Job(CloudpickleWrapper(self._make), self._layout, outputs, actions, config.seed)  # type: ignore[arg-type]
+        job = Job(CloudpickleWrapper((self._make, ahead)), self._layout, outputs, actions, config.seed)  # type: ignore[arg-type]
         processes = process_count(config)
         edges = [self.num_envs * place // processes for place in range(processes + 1)]
         for start, stop in itertools.pairwise(edges):

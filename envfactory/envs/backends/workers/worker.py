@@ -11,10 +11,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from envfactory.envs.backends.base import Reset
 from envfactory.envs.backends.block import Block, Layout, Outputs
+from envfactory.envs.backends.infos import Columns
+from envfactory.envs.backends.workers.ahead import Ahead
 from envfactory.envs.backends.workers.channel import Channel
 from envfactory.envs.backends.workers.lifeline import end_with
 from envfactory.envs.backends.workers.memory import SharedBatch
@@ -29,7 +30,7 @@ STARTED, FAILED, CLOSE = 0, -1, "close"
 class Job:
     """What all workers of a vector env are given."""
 
-    make: CloudpickleWrapper  # of the function from an index to an env; it takes closures to a spawned worker
+    code: Any  # the function from an index to an env, and an `Ahead` or None, wrapped to take closures past a spawn
     layout: Layout
     outputs: SharedBatch
     actions: SharedBatch
@@ -42,11 +43,12 @@ def work(job: Job, indices: range, busy: Any, channel: Channel, lifeline: Connec
     end_with(lifeline)
     multiprocessing.current_process().daemon = False  # a daemon may not start processes; our parent still ends us
     channel.socket.settimeout(None)
-    worker = Worker(job, indices, busy)
+    make, ahead = job.code.fn
+    worker = Worker(job, ahead, indices, busy)
     with contextlib.closing(worker.block):
         try:
             _seed_globals(job.seed, indices.start)
-            worker.block.fill(job.make.fn)  # type: ignore[arg-type]
+            worker.block.fill(make)
             serial, result = STARTED, None
             while True:
                 busy[0] = indices.start
@@ -68,7 +70,7 @@ def _seed_globals(seed: int | None, index: int) -> None:
 
 
 class Worker:
-    def __init__(self, job: Job, indices: range, busy: Any) -> None:
+    def __init__(self, job: Job, ahead: Ahead | None, indices: range, busy: Any) -> None:
         rows = slice(indices.start, indices.stop)
         outputs, self._actions = job.outputs.view(rows), job.actions.view(rows)
         self._unshared_outputs, self._unshared_actions = (
@@ -76,17 +78,28 @@ class Worker:
             job.actions.unshared(self._actions),
         )
         self._copy_actions = job.actions.nest.copy
-        self.block = Block(indices, job.layout, Outputs(*outputs), busy)
+        self._outputs, self._ahead, self._indices = Outputs(*outputs), ahead, np.array(indices)
+        self.block, self._busy = Block(indices, job.layout, self._outputs, busy), busy
 
     def reset(self, requests: list[Reset]) -> Any:
         if seeded := [(seed, index) for index, seed, _ in requests if seed is not None]:
             _seed_globals(*seeded[0])
-        return self.block.reset(requests), self._unshared_outputs
+        return self._answer(self.block.reset(requests))
 
     def step(self, unshared_actions: list[np.ndarray]) -> Any:
         for leaf, values in zip(self._unshared_actions, unshared_actions, strict=True):
             leaf[:] = values
-        return self.block.step(self._copy_actions(self._actions)), self._unshared_outputs
+        return self._answer(self.block.step(self._copy_actions(self._actions)))
+
+    def _answer(self, infos: Columns) -> Any:
+        if self._ahead:
+            shown = self._ahead.run(self._outputs.observations, self._indices, self._blame)
+            self._ahead.nest.put(self._outputs.after_stages, slice(None), shown)
+        return infos, self._unshared_outputs
+
+    def _blame(self, index: int) -> str:
+        self._busy[0] = index
+        return f"row {index}"
 
     def apply(self, pickled_calls: bytes, harmless: type[Exception]) -> tuple[bytes, str | None]:
         """The pickled results, or a pickled exception and its traceback."""
