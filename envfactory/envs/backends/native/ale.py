@@ -11,6 +11,7 @@ from envfactory.envs.backends.native.rules import AtariRules
 from envfactory.imports import require
 
 _INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
+_FULL_STRENGTH = np.ones(1, np.float32)  # of a paddle
 
 
 class AlePool:
@@ -44,11 +45,11 @@ class AlePool:
         return _joined(infos)
 
     def step(self, index: np.ndarray, actions: np.ndarray, out: np.ndarray) -> tuple[Any, Any, Any, Info]:
-        for env, action in zip(index, actions.astype(np.int64)[:, None], strict=True):
-            self._games[env].send(action)
-        results = []
-        for env in index:
-            out[env], *rest = self._games[env].recv()
+        envs, results = index.tolist(), []
+        for env, action in zip(envs, actions.astype(np.int64)[:, None], strict=True):
+            self._games[env].ale.send(action, _FULL_STRENGTH)  # its own `send` only checks what we have checked
+        for env in envs:
+            out[env], *rest = self._games[env].ale.recv()
             results.append(rest)
         rewards, terminated, truncated, infos = zip(*results, strict=True)
         return np.concatenate(rewards), np.concatenate(terminated), np.concatenate(truncated), _joined(infos)

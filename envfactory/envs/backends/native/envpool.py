@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from envfactory import jit
 from envfactory.config.settings import Config
 from envfactory.envs.backends.native.base import refusal
 from envfactory.envs.backends.native.pooled import Info
@@ -54,16 +55,25 @@ class EnvPool:
         return rewards, terminated, truncated, self._take(index, observations, info, out)
 
     def _take(self, index: np.ndarray, observations: np.ndarray, info: dict, out: np.ndarray) -> Info:
-        if self._channels_first:
-            for env, planes in zip(index, observations, strict=True):
-                for channel, plane in enumerate(planes):  # several times faster than copying a transpose
-                    out[env, :, :, channel] = plane
-        else:
+        if not self._channels_first:
             out[index] = observations.reshape(len(index), *out.shape[1:])
+        elif jit.available():
+            for env, planes in zip(index.tolist(), observations.reshape(len(index), 3, -1), strict=True):
+                _INTERLEAVE.call(*planes, out[env].ravel())
+        else:
+            out[index] = np.moveaxis(observations, 1, -1)
         return {key: values for key, values in info.items() if key not in _ITS_OWN_INFO}
 
     def close(self) -> None:
         self.simulator.close()
+
+
+def _interleave(red: np.ndarray, green: np.ndarray, blue: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(red)):
+        out[3 * i], out[3 * i + 1], out[3 * i + 2] = red[i], green[i], blue[i]
+
+
+_INTERLEAVE = jit.Kernel(_interleave)
 
 
 def atari_envpool(config: Config, rules: AtariRules) -> EnvPool:

@@ -45,8 +45,9 @@ class PooledEnv(OneSimulator, VectorEnv):
         self._info: Info = {}
         self._rewards = np.zeros(count)
         # A game that ended while a life was being started is not stepped again, and the next step reports its end.
-        self._terminated, self._truncated, self._life_lost, self._waiting = np.zeros((4, count), bool)
-        self._everyone = np.arange(count)
+        self._ends = np.zeros((4, count), bool)
+        self._terminated, self._truncated, self._life_lost, self._waiting = self._ends
+        self._everyone, self._given = np.arange(count), np.ones(count, bool)
 
     @property
     def simulator(self) -> Any:
@@ -64,11 +65,20 @@ class PooledEnv(OneSimulator, VectorEnv):
         space = self.single_action_space
         if isinstance(space, spaces.Discrete) and not 0 <= actions.min() <= actions.max() < space.n:
             raise DataError(f"the actions {actions} are not all in {describe(space)}")  # EnvPool would crash
-        waiting = self._waiting.nonzero()[0]
-        lives = self._info["lives"].copy() if self._lives != "ignored" else None
+        lives = self._info["lives"] if self._lives != "ignored" else None
         self._rewards = np.zeros(self.num_envs)
-        index = (~(self._waiting | self._terminated | self._truncated)).nonzero()[0]
-        self._advance(index, actions[index])
+        if self._ends.any():
+            index = (~(self._waiting | self._terminated | self._truncated)).nonzero()[0]
+            self._advance(index, actions[index])
+        else:
+            self._advance(self._everyone, actions)
+        if self._ends.any() or (lives is not None and lives.tobytes() != self._info["lives"].tobytes()):
+            return self._settle(lives)
+        return self._observations, self._rewards.copy(), self._terminated.copy(), self._truncated.copy(), self._infos()
+
+    def _settle(self, lives: np.ndarray | None) -> Any:
+        """The rest of a step in which a life or an episode ends or starts. `lives` are those before it."""
+        waiting = self._waiting.nonzero()[0]
         if lives is not None:
             lost = lost_a_life(lives, self._info["lives"]) & ~(self._terminated | self._truncated)
             if self._lives == "end_episodes":
@@ -85,7 +95,7 @@ class PooledEnv(OneSimulator, VectorEnv):
 
         done, info = terminated | truncated, self._infos()
         if self._autoreset == "next_step":
-            self._waiting = done
+            self._waiting[:] = done
         elif self._autoreset == "same_step" and done.any():
             final = {"final_obs": self._observations.copy(), "final_info": info}
             self._start(done.nonzero()[0], None)
@@ -109,21 +119,25 @@ class PooledEnv(OneSimulator, VectorEnv):
 
     def _advance(self, index: np.ndarray, actions: np.ndarray) -> None:
         if len(index):
-            rewards, self._terminated[index], self._truncated[index], info = self._pool.step(
+            rows = slice(None) if len(index) == self.num_envs else index
+            rewards, self._terminated[rows], self._truncated[rows], info = self._pool.step(
                 index, actions, self._observations
             )
-            self._rewards[index] += rewards
+            self._rewards[rows] += rewards
             self._note(index, info)
 
     def _note(self, index: np.ndarray, info: Info) -> None:
-        for key, values in info.items():
-            if key not in self._info:
-                self._info[key] = np.zeros((self.num_envs, *values.shape[1:]), values.dtype)
+        if len(index) == self.num_envs:
+            self._info |= info
+            return
+        for key, values in info.items():  # the first reset is of all envs, so the key is there
+            self._info[key] = self._info[key].copy()
             self._info[key][index] = values
 
     def _infos(self) -> dict[str, Any]:
-        info = {key: values.copy() for key, values in self._info.items()}
-        info |= {f"_{key}": np.ones(self.num_envs, bool) for key in self._info}
+        info = {}
+        for key, values in self._info.items():
+            info[key], info[f"_{key}"] = values.copy(), self._given.copy()
         if self._life_lost.any():
             info[LIFE_LOST], info[f"_{LIFE_LOST}"] = self._life_lost.copy(), self._life_lost.copy()
         return info
