@@ -1,20 +1,20 @@
-"""Recorded episodes and replay batches through a pipeline, a whole episode in each call."""
+"""Recorded steps and replay batches through a pipeline, many in each call."""
 
-import dataclasses
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError
-from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.replay import Replay
-
-FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
-
-
-def is_episode(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "observations")
+from envfactory.pipeline import recorded
+from envfactory.pipeline.plan import SOLE_AGENT, Plan, require_samples
+from envfactory.pipeline.recorded import ACTIONS, NEXT, OBSERVATIONS, REWARDS, Fields, Steps
+from envfactory.pipeline.replay import Replay, reward_together
+from envfactory.spaces.nest import Nest
+from envfactory.spaces.structure import is_array
 
 
 def refuse_unmatched_wrappers(plan: Plan) -> None:
@@ -27,62 +27,170 @@ def refuse_unmatched_wrappers(plan: Plan) -> None:
         )
 
 
-def run_episode(replay: Replay, episode: Any, with_actions: bool) -> dict[str, Any]:
-    """The episode as the policy would have seen it."""
-    fields, rows = _fields(episode), replay.rows
-    rewards = np.array(fields["rewards"], np.float64).reshape(-1)
-    steps = len(rewards)
-    flags = {name: np.array(fields[name], bool).reshape(-1) for name in ("terminations", "truncations")}
-    for name, flag in flags.items():
-        if len(flag) != steps:
-            raise DataError(f"the episode has {steps} rewards but {len(flag)} {name}; they must be equally many")
-        if flag[:-1].any():
-            raise DataError(f"{name} is true at step {flag.argmax()} of {steps}. Split the data into single episodes.")
-    try:
-        observations = rows.raw_observations.read(fields["observations"], steps + 1)
-    except DataError as error:
-        raise DataError(f"{error}. An episode of {steps} steps has {steps + 1} raw observations.") from None
-    actions = None
-    if with_actions or rows.keeps_last:
-        actions = replay.invert(rows.raw_actions.read(fields["actions"], steps)) if steps else rows.actions.zeros(0)
-    starts = np.zeros(1, np.int64)
-    return {
-        **fields,
-        "observations": rows.observations.export(replay.observe(observations, starts, actions, rewards)),
-        "actions": actions,
-        "rewards": replay.reward(rewards, starts),
-        **flags,
-    }
+class Dataset:
+    """Runs the parts of a dataset. `replay_of` gives an agent's replay, and for `SOLE_AGENT` the pipeline's own."""
+
+    def __init__(self, replay_of: Callable[[Any], Replay], agents: Sequence[Hashable]) -> None:
+        self._replay_of, self._agents = functools.cache(replay_of), agents
+
+    def run(self, data: Any, before: Any = None) -> Fields:
+        """The data as the policy would have seen it, in the layout that it came in."""
+        fields = recorded.fields_of(data)
+        parts, earlier = self._parts(fields), {} if before is None else self._parts(recorded.fields_of(before))
+        if not earlier.keys() <= parts.keys():
+            raise DataError("before must be laid out as the data is, and have no other agents")
+        pieces = [_Piece(self._replay_of(agent), part, earlier.get(agent)) for agent, part in parts.items()]
+        done = {agent: piece.observed() for agent, piece in zip(parts, pieces, strict=True)}
+        paid = {agent: piece for agent, piece in zip(parts, pieces, strict=True) if piece.steps.rewards is not None}
+        rewards = reward_together([(piece.replay, piece.steps) for piece in paid.values()])
+        for (agent, piece), own in zip(paid.items(), rewards, strict=True):
+            done[agent][REWARDS] = own[piece.lead :]
+        if SOLE_AGENT in parts:
+            flags = [name for name in recorded.EPISODE_FLAGS if fields.get(name) is not None]
+            return fields | {name: np.array(fields[name], bool).reshape(-1) for name in flags} | done[SOLE_AGENT]
+        if OBSERVATIONS not in fields:
+            return {agent: parts[agent] | done[agent] for agent in parts}
+        keys = dict.fromkeys(key for own in done.values() for key in own)
+        return fields | {key: {agent: own[key] for agent, own in done.items() if key in own} for key in keys}
+
+    def _parts(self, fields: Fields) -> dict[Any, Fields]:
+        return recorded.by_agent(fields, self._agents) or {SOLE_AGENT: fields}
 
 
-def _fields(episode: Any) -> dict[str, Any]:
-    if isinstance(episode, Mapping):
-        fields = dict(episode)
-    elif dataclasses.is_dataclass(episode):  # Minari's EpisodeData
-        fields = {field.name: getattr(episode, field.name) for field in dataclasses.fields(episode)}
-    else:
-        fields = {name: getattr(episode, name) for name in FIELDS if hasattr(episode, name)}
-    if missing := [name for name in FIELDS if name not in fields]:
-        raise DataError(f"the episode lacks {', '.join(missing)}. It needs {', '.join(FIELDS)}.")
-    return fields
+class _Piece:
+    """One agent's steps with the policy's actions, after `lead` earlier steps that only fill the stages' histories."""
+
+    def __init__(self, replay: Replay, fields: Fields, before: Fields | None) -> None:
+        self.replay, self._raw, self.lead = replay, replay.rows.raw_observations, 0
+        self.steps = self._read(fields, "the data", gives_actions=not replay.learns)
+        if not replay.learns:
+            running = replay.stages(with_rewards=self.steps.rewards is not None)
+            require_samples(running, "transform", "Call fit(episodes), or load a saved pipeline.")
+        if before is not None and self.steps.count:
+            self._put_after(self._read(before, "before", gives_actions=False))
+
+    def _read(self, fields: Fields, name: str, gives_actions: bool) -> Steps:
+        replay = self.replay
+        steps = recorded.read_steps(fields, self._raw, replay.raw_actions, replay.info_keys)
+        for key, values in ((ACTIONS, steps.actions), (REWARDS, steps.rewards)):
+            if values is None and (needy := replay.showing(key)):
+                raise DataError(f"{needy[0]} shows the last of the {key}, which {name} lacks. Add them.")
+        if steps.actions is not None and (gives_actions or replay.showing(ACTIONS)):
+            steps.actions = replay.invert(steps.actions) if steps.count else replay.rows.actions.zeros(0)
+        else:
+            steps.actions = None
+        return steps
+
+    def _put_after(self, earlier: Steps) -> None:
+        steps, raw, actions = self.steps, self._raw, self.replay.rows.actions
+        kept = np.arange(np.flatnonzero(earlier.ends).max(initial=-1) + 1, earlier.count)  # of the same episode
+        self.lead = lead = len(kept)
+
+        def joined(theirs: np.ndarray | None, ours: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.zeros(lead, ours.dtype) if theirs is None else theirs[kept], ours])
+
+        steps.observations = raw.concatenate([raw.take(earlier.observations, kept), steps.observations])
+        if steps.following is not None:
+            steps.following = raw.concatenate([raw.take(steps.observations, slice(1, lead + 1)), steps.following])
+        if steps.actions is not None:
+            theirs = actions.zeros(lead) if earlier.actions is None else actions.take(earlier.actions, kept)
+            steps.actions = actions.concatenate([theirs, steps.actions])
+        if steps.rewards is not None:
+            steps.rewards = joined(earlier.rewards, steps.rewards)
+        steps.info = {key: joined(earlier.info.get(key), column) for key, column in steps.info.items()}
+        steps.count, steps.ends = steps.count + lead, joined(None, steps.ends)
+
+    def observed(self) -> Fields:
+        """Its observations, and its actions if it has them."""
+        steps, rows, own = self.steps, self.replay.rows, slice(self.lead, None)
+        seen = zip((OBSERVATIONS, NEXT), self._observe(), strict=True)
+        done = {key: rows.observations.export(rows.observations.take(x, own)) for key, x in seen if x is not None}
+        if steps.actions is not None:
+            done[ACTIONS] = rows.actions.take(steps.actions, own)
+        return done
+
+    def _observe(self) -> tuple[Tree, Tree]:
+        """The observations, and the following ones if there are any."""
+        steps, replay, raw, shown = self.steps, self.replay, self._raw, self.replay.rows.observations
+        starts, count = steps.starts, steps.count
+        stops = np.append(starts[1:], count)[:count] - 1  # each episode's last step
+        history = replay.needing_history(with_rewards=False)
+        if steps.following is None:
+            leading = np.delete(np.arange(count), stops) if history and not steps.has_last else slice(None)
+            return self._run(steps.observations, starts, leading), None
+        if steps.has_last or history:
+            self._refuse_jumps(history[0] if history else "an episode")
+        if steps.has_last:
+            seen = self._run(steps.observations, starts, slice(None))
+            return seen, shown.copy(shown.take(seen, slice(1, None)))
+        if not (history and count):  # fitting counts each observation once
+            following = raw.take(steps.following, stops) if replay.learns else steps.following
+            return replay.observe(steps.observations, starts), replay.observe(following, starts)
+        # Each episode's last observation goes in after its steps.
+        episodes = np.arange(len(starts))
+        places, whole = np.arange(count) + np.repeat(episodes, stops + 1 - starts), raw.zeros(count + len(starts))
+        raw.put(whole, places, steps.observations)
+        raw.put(whole, stops + episodes + 1, raw.take(steps.following, stops))
+        seen = self._run(whole, starts + episodes, slice(None))
+        return shown.take(seen, places), shown.take(seen, places + 1)
+
+    def _run(self, observations: Tree, starts: np.ndarray, leading: np.ndarray | slice) -> Tree:
+        """`leading` are the steps that lead to one of these observations."""
+        steps, nest = self.steps, self.replay.rows.actions
+        actions = None if steps.actions is None else nest.take(steps.actions, leading)
+        return self.replay.observe(
+            observations, starts, actions, None if steps.rewards is None else steps.rewards[leading]
+        )
+
+    def _refuse_jumps(self, who: str) -> None:
+        steps = self.steps
+        for now, following in zip(self._raw.split(steps.observations), self._raw.split(steps.following), strict=True):
+            later = now[1:]
+            earlier = following[: len(later)]
+            differs = ((later != earlier) & (later == later)).any(axis=tuple(range(1, later.ndim)))
+            if (jumps := differs & ~steps.ends[: len(later)]).any():
+                step = int(jumps.argmax()) - self.lead
+                raise DataError(
+                    f"{who} needs steps in order, but {NEXT}[{step}] is not {OBSERVATIONS}[{step + 1}], and no "
+                    "episode is said to end there. If one does, give timeouts that say so."
+                )
 
 
-def run_transitions(replay: Replay, observations: Any, rewards: Any) -> tuple[Any, Any]:
-    """Unrelated raw transitions, with no history."""
-    if needy := replay.needing_history():
+def run_transitions(replay: Replay, observations: Tree, rewards: Any) -> Any:
+    """Unrelated raw transitions, with no history, under any leading axes."""
+    if needy := replay.needing_history(with_rewards=rewards is not None):
         raise ConfigError(
             f"normalize works on single transitions, but {', '.join(needy)} needs the episode's history. "
             "Store whole episodes, and use transform."
         )
-    nest, shown = replay.rows.raw_observations, replay.rows.observations
-    first = nest.split(observations)[0]
-    if not hasattr(first, "__len__") or np.ndim(first) == len(nest.leaves[0].shape or ()):
-        raise DataError("normalize takes a batch: give the observations a leading axis, even for one transition")
-    raw = np.array(rewards, np.float64)
-    if raw.size != len(first):
-        raise DataError(f"normalize was given {len(first)} observations but {raw.size} rewards")
-    if not raw.size:
-        return shown.zeros(0), raw
-    starts = np.arange(len(first))
-    seen = shown.export(replay.observe(nest.read(observations, len(first)), starts))
-    return seen, replay.reward(raw.reshape(-1), starts).reshape(raw.shape)
+    shown = replay.rows.observations
+    batch, axes = _as_batch(replay.rows.raw_observations, observations)
+    count = math.prod(axes)
+    if rewards is not None and (rewards := np.asarray(rewards, np.float64)).size != count:
+        raise DataError(f"normalize was given {count} observations but {rewards.size} rewards")
+    starts = np.arange(count)
+    seen = replay.observe(batch, starts)
+    if axes:
+        seen = shown.export(shown.map(lambda leaf: leaf.reshape(*axes, *leaf.shape[1:]), seen))
+    else:
+        seen = shown.first(seen)
+    if rewards is None:
+        return seen
+    steps = Steps(count, batch, False, None, None, rewards.reshape(-1), np.ones(count, bool), {})
+    return seen, reward_together([(replay, steps)])[0].reshape(rewards.shape)
+
+
+def _as_batch(nest: Nest, values: Tree) -> tuple[Tree, tuple[int, ...]]:
+    """With its leading axes made one, and what they were."""
+    if isinstance(values, list) and not values:
+        return nest.zeros(0), (0,)
+    given = [
+        value if hasattr(value, "reshape") else np.array(value, None if is_array(leaf) else object)
+        for leaf, value in zip(nest.leaves, nest.split(values), strict=True)
+    ]
+    axes = tuple(given[0].shape[: max(given[0].ndim - len(nest.leaves[0].shape or ()), 0)])
+    for name, value in zip(nest.names, given, strict=True):
+        if tuple(value.shape[: len(axes)]) != axes:
+            raise DataError(f"the {name} has shape {tuple(value.shape)}, but {nest.names[0]} has leading axes {axes}")
+    count = math.prod(axes)
+    return nest.read(nest.join([value.reshape(count, *value.shape[len(axes) :]) for value in given]), count), axes

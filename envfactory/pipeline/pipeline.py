@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError, located, suggest
 from envfactory.imports import require
-from envfactory.pipeline import checkpoint, file, offline
+from envfactory.pipeline import checkpoint, file, offline, recorded
 from envfactory.pipeline.driver import Driver
 from envfactory.pipeline.functional import Functional
 from envfactory.pipeline.groups import with_statistics
@@ -313,56 +313,73 @@ class Pipeline:
         return buffer
 
     @overload
-    def transform(self, episode: Mapping[str, Tree], *, wrapped: bool = False) -> dict[str, Tree]: ...
+    def transform(
+        self, episode: Mapping[str, Tree], *, wrapped: bool = False, before: object = None
+    ) -> dict[str, Tree]: ...
 
     @overload
     def transform(self, episode: Iterable[Any], *, wrapped: bool = False) -> Iterator[dict[str, Tree]]: ...
 
     @overload
-    def transform(self, episode: object, *, wrapped: bool = False) -> Any: ...
+    def transform(self, episode: object, *, wrapped: bool = False, before: object = None) -> Any: ...
 
-    def transform(self, episode: Any, *, wrapped: bool = False) -> dict[str, Tree] | Iterator[dict[str, Tree]]:
-        """A recorded episode as the policy would have seen it. No state changes.
+    def transform(
+        self, episode: Any, *, wrapped: bool = False, before: object = None
+    ) -> dict[str, Tree] | Iterator[dict[str, Tree]]:
+        """Recorded steps as the policy would have seen them, in the layout that they came in. No state changes.
 
         Args:
-            episode: One episode. Given an iterable of them, it returns an iterator that holds one at a time.
+            episode: One episode, flat arrays of many, or dicts of either by agent. Given an iterable of those, it
+                returns an iterator that holds one at a time.
             wrapped: The data was recorded with this pipeline's wrappers on.
+            before: For a piece of an episode, the steps that led up to it, in the same layout.
 
         Examples:
             >>> env.pipeline.transform(episode)["observations"].shape
             (11, 3)
         """
-        replay = self._replay(learn=False, wrapped=wrapped)
-        running = [bound for bound in self._group().stages if bound.spec.runs(self._plan.evaluation)]
-        require_samples(running, "transform", "Call fit(episodes), or load a saved pipeline.")
-        if offline.is_episode(episode):
-            return offline.run_episode(replay, episode, with_actions=True)
-        return (offline.run_episode(replay, one, with_actions=True) for one in episode)
+        dataset = self._dataset(learn=False, wrapped=wrapped)
+        if recorded.is_episode(episode):
+            return dataset.run(episode, before)
+        if before is not None:
+            raise DataError("before belongs to one piece, and this is an iterable. Call transform for each piece.")
+        return (dataset.run(one) for one in episode)
 
     def fit(self, episodes: object, *, wrapped: bool = False) -> None:
-        """Add recorded episodes to the statistics, even while frozen.
+        """Add recorded steps to the statistics, even while frozen.
 
         Args:
-            episodes: One episode, or an iterable of them.
+            episodes: Anything that `transform` takes.
             wrapped: As for `transform`.
 
         Examples:
             >>> env.pipeline.fit([episode])
         """
         self._plan.refuse_if_following()
-        replay = self._replay(learn=True, wrapped=wrapped)
-        for episode in [episodes] if offline.is_episode(episodes) else episodes:  # type: ignore[attr-defined]
-            offline.run_episode(replay, episode, with_actions=False)
+        dataset = self._dataset(learn=True, wrapped=wrapped)
+        for episode in [episodes] if recorded.is_episode(episodes) else episodes:  # type: ignore[attr-defined]
+            dataset.run(episode)
 
-    def normalize(self, obs: Tree, reward: ArrayLike) -> tuple[Tree, np.ndarray]:
-        """A batch of raw transitions from a replay buffer, with today's statistics. No state changes.
+    @overload
+    def normalize(self, obs: Tree, reward: None = None) -> Tree: ...
+
+    @overload
+    def normalize(self, obs: Tree, reward: ArrayLike) -> tuple[Tree, np.ndarray]: ...
+
+    def normalize(self, obs: Tree, reward: ArrayLike | None = None) -> Tree:
+        """Raw transitions from a replay buffer, with today's statistics. No state changes.
 
         Args:
-            obs: Raw observations.
+            obs: Raw observations, with any leading axes or none.
             reward: Their raw rewards.
+
+        Returns:
+            The observations and the rewards, or only the observations if no rewards were given.
 
         Examples:
             >>> observations, rewards = env.pipeline.normalize(np.zeros((5, 3)), np.zeros(5))
+            >>> env.pipeline.normalize(np.zeros((5, 20, 3))).shape
+            (5, 20, 3)
         """
         return offline.run_transitions(self._frozen_replay, obs, reward)
 
@@ -470,16 +487,22 @@ class Pipeline:
                 drivers[name] = pipeline._hand.driver
         return drivers
 
-    def _replay(self, learn: bool, wrapped: bool) -> Replay:
+    def _dataset(self, learn: bool, wrapped: bool) -> offline.Dataset:
         if not wrapped:
             offline.refuse_unmatched_wrappers(self._plan)
+        agents = [agent for group in self._groups for agent in group.agents if agent is not SOLE_AGENT]
+        return offline.Dataset(
+            lambda agent: (self if agent is SOLE_AGENT else self[agent])._replay(learn), self._only_agent or agents
+        )
+
+    def _replay(self, learn: bool) -> Replay:
         layout = self._one_row()
         layout.link(layout.library, learn)
         return Replay(layout)
 
     @functools.cached_property
     def _frozen_replay(self) -> Replay:
-        return self._replay(learn=False, wrapped=True)
+        return self._replay(learn=False)
 
 
 def sync(pipelines: Iterable[Pipeline]) -> None:

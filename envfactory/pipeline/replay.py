@@ -2,12 +2,15 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
 from envfactory.arrays import NamedArrays, Tree
-from envfactory.errors import ConfigError
+from envfactory.errors import ConfigError, DataError
 from envfactory.pipeline.chain import LAST, RANDOM, Chain, Link
+from envfactory.pipeline.groups import BoundStage
+from envfactory.pipeline.recorded import ACTIONS, Steps
 from envfactory.pipeline.row_layout import REWARDS, RowLayout
 from envfactory.spaces.nest import Nest, nest_of
 from envfactory.spaces.structure import is_array
@@ -29,32 +32,39 @@ class Replay:
             (link, nest_of(link.bound.before), nest_of(link.bound.after)) for link in self.rows.observing.links
         ]
         self._rewarding = [link for chain, _ in layout.rewarding for link in chain.links]
+        self.learns, self.info_keys = bool(layout.learn), layout.info_keys
+        self.raw_actions = self.rows.raw_actions if self.rows.group is not layout.plan.state else None
 
-    def needing_history(self) -> list[str]:
-        return [link.bound.spec.path for link in (*self.rows.observing.links, *self._rewarding) if link.stage.memory()]
+    def stages(self, with_rewards: bool) -> list[BoundStage]:
+        return [link.bound for link in (*self.rows.observing.links, *(self._rewarding if with_rewards else ()))]
+
+    def needing_history(self, with_rewards: bool) -> list[str]:
+        return [bound.spec.path for bound in self.stages(with_rewards) if bound.stage.memory()]
+
+    def showing(self, field: str) -> list[str]:
+        """The stages that show the last of the `actions`, or of the `rewards`."""
+        return [
+            bound.spec.path
+            for bound in self.stages(with_rewards=False)
+            if (bound.stage.needs_action if field == ACTIONS else bound.stage.needs_reward)
+        ]
 
     def observe(self, values: Tree, starts: np.ndarray, actions: Tree = None, rewards: Tree = None) -> Tree:
         """The policy's `actions` and the raw `rewards` lead to every observation but an episode's first."""
         count, last = len(self.rows.raw_observations.split(values)[0]), {}
+        if not count:
+            return self.rows.observations.zeros(0)
         if self.rows.keeps_last:
-            later = np.delete(np.arange(count), starts)
-            given = dict(zip(self.rows.actions.names, self.rows.actions.split(actions), strict=True))
+            later, given = np.delete(np.arange(count), starts), {"reward": rewards}
+            if actions is not None:
+                given |= zip(self.rows.actions.names, self.rows.actions.split(actions), strict=True)
             for name, initial in self.rows.initial_last().items():
                 last[name] = np.repeat(initial[None], count, axis=0)
-                last[name][later] = given.get(name, rewards)
+                if given.get(name) is not None:
+                    last[name][later] = given[name]
         for link, source, target in self._observing:
             values = self._run(link, source, target, values, starts, last, {})
         return values if self._observing else self.rows.observations.copy(values)
-
-    def reward(self, rewards: np.ndarray, starts: np.ndarray, info: NamedArrays | None = None) -> np.ndarray:
-        for link in self._rewarding if len(rewards) else ():
-            path = link.bound.spec.path
-            if link.stage.spans_agents:
-                raise ConfigError(f"{path} needs the rewards of all agents, and this data has one's. Switch it off.")
-            if missing := [key for key in link.stage.info_keys if key not in (info or {})]:
-                raise ConfigError(f"{path} needs {missing[0]} from each step's info, which the data lacks. Add it.")
-            rewards = self._run(link, REWARDS, REWARDS, rewards, starts, {}, info or {})
-        return rewards if self._rewarding else rewards.copy()
 
     def invert(self, actions: Tree) -> Tree:
         """Recorded actions, from the env's side to the policy's."""
@@ -110,6 +120,45 @@ class Replay:
                 places, result = places[kept], target.take(result, kept)
             target.put(out, places, result)
         return out
+
+
+def reward_together(parts: Sequence[tuple[Replay, Steps]]) -> list[np.ndarray]:
+    """The rewards of each of several agents, stage by stage, since a stage may pool them."""
+    rewards = [np.array(steps.rewards) for _, steps in parts]
+    for spec in parts[0][0]._layout.plan.blueprint.stacks["rewards"] if parts else ():
+        links = {
+            place: link
+            for place, (replay, _) in enumerate(parts)
+            for link in replay._rewarding
+            if link.bound.spec is spec and len(rewards[place])
+        }
+        if any(link.stage.spans_agents for link in links.values()):
+            pooled = _pool(next(iter(links.values())), [parts[place] for place in links], [rewards[at] for at in links])
+            for place, own in zip(links, pooled, strict=True):
+                rewards[place] = own
+            continue
+        for place, link in links.items():
+            replay, steps = parts[place]
+            if missing := [key for key in link.stage.info_keys if key not in steps.info]:
+                raise ConfigError(f"{spec.path} needs {missing[0]} from each step's info. Add it to the data's infos.")
+            rewards[place] = replay._run(link, REWARDS, REWARDS, rewards[place], steps.starts, {}, steps.info)
+    return rewards
+
+
+def _pool(link: Link, parts: Sequence[tuple[Replay, Steps]], rewards: Sequence[np.ndarray]) -> np.ndarray:
+    """Each step stands in for an env."""
+    layout, spec, count = parts[0][0]._layout, link.bound.spec, len(rewards[0])
+    team = [agent for group in layout.plan.groups if spec in group.specs for agent in group.agents]
+    if len(parts) < len(team):
+        raise ConfigError(
+            f"{spec.path} needs the rewards of {', '.join(map(str, team))}. Give transform all of them, in dicts by "
+            "agent, or switch it off."
+        )
+    if not all(np.array_equal(steps.ends, parts[0][1].ends) for _, steps in parts):
+        raise DataError(f"{spec.path} needs agents that are present in the same steps, and these come or go apart.")
+    places = np.repeat([replay.rows.places[0] for replay, _ in parts], count)
+    rows = Rows(layout.library, np.arange(len(places)), places, count)
+    return Chain([link.bound], REWARDS, REWARDS, rows).run(np.concatenate(rewards), {}).reshape(-1, count)
 
 
 def _pieces(starts: np.ndarray, count: int, memory: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

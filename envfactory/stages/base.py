@@ -163,6 +163,7 @@ class BuiltIn(Stage):
     selects_keys = False  # handles `keys` itself; otherwise one copy of it runs on each entry
     depends_on_agent = False  # reads `rows.agent`
     needs_action = False  # reads `rows.action`
+    needs_reward = False  # reads `rows.reward`
     spans_agents = False  # a reward stage that is given the rows of all its agents at once, absent ones too
     numpy_only = False  # has `run_in_place`, and no definition
     has_kernel = False  # has `run_in_place` beside its definition

@@ -128,7 +128,7 @@ class Previous(_Adding, family="observation", name="previous"):
     def setup(self, space: Space, context: Context) -> Space:
         if not (self.action or self.reward):
             raise ConfigError(f"action and reward are both false. To switch it off, set {context.path}.enabled=false.")
-        self.needs_action, features = self.action, []
+        self.needs_action, self.needs_reward, features = self.action, self.reward, []
         if self.action:
             self._flatten_action = Flattener(context.action_space)
             features.append(_action_feature(self._flatten_action.layout))

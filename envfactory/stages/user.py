@@ -56,7 +56,7 @@ class UserStage(_Guard):
     def setup(self, space: Space, context: Context) -> Space:
         result, stage, name = super().setup(space, context), self.stage, type(self.stage).__name__
         self.draws_random, self.info_keys = stage.draws_random, tuple(stage.info_keys)
-        self.sees_last_step = self.needs_action = stage.sees_last_step
+        self.sees_last_step = self.needs_action = self.needs_reward = stage.sees_last_step
         self._state = {key: np.asarray(array) for key, array in stage.initial_state().items()}
         self._state_dtypes = {key: array.dtype.name for key, array in self._state.items()}
         for method in ("forward", "update", "merge") if stage.initial_statistics() else ("forward",):

@@ -1,0 +1,129 @@
+"""Reading recorded data in the layouts that people have it in. docs/recorded-data.md lists them."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from envfactory.arrays import NamedArrays, Tree
+from envfactory.errors import DataError, suggest
+from envfactory.spaces.nest import Nest
+
+OBSERVATIONS, NEXT, ACTIONS, REWARDS, INFOS = "observations", "next_observations", "actions", "rewards", "infos"
+EPISODE_FLAGS = "terminations", "truncations"
+END_FLAGS = *EPISODE_FLAGS, "terminals", "timeouts", "dones", "terminated", "truncated", "done"
+
+Fields = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Steps:
+    """One agent's steps, of one episode or of many end to end. What the data lacks is None."""
+
+    count: int
+    observations: Tree  # before each step, and if `has_last` one more
+    has_last: bool
+    following: Tree  # the observation after each step
+    actions: Tree
+    rewards: np.ndarray | None
+    ends: np.ndarray  # the steps that an episode is said to end with
+    info: NamedArrays
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.concatenate([[0], np.flatnonzero(self.ends[:-1]) + 1])
+
+
+def is_episode(value: Any) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, OBSERVATIONS)
+
+
+def fields_of(data: Any) -> Fields:
+    if isinstance(data, Mapping):
+        return dict(data)
+    if not is_episode(data):
+        raise DataError(f"recorded data is a mapping with {OBSERVATIONS}, or a Minari episode, and not {data!r:.60}")
+    if dataclasses.is_dataclass(data):  # Minari's EpisodeData
+        return {field.name: getattr(data, field.name) for field in dataclasses.fields(data)}
+    names = OBSERVATIONS, NEXT, ACTIONS, REWARDS, INFOS, *END_FLAGS
+    return {name: getattr(data, name) for name in names if hasattr(data, name)}
+
+
+def by_agent(fields: Fields, agents: Sequence[Hashable]) -> dict[Any, Fields] | None:
+    """From `{agent: {field: ...}}` or `{field: {agent: ...}}`. None if the data is one agent's."""
+    names = fields.get(OBSERVATIONS, fields)
+    if not (isinstance(names, Mapping) and any(name in agents for name in names)):
+        return None
+    if strangers := [name for name in names if name not in agents]:
+        raise DataError(f"the data has entries by agent, but {strangers[0]!r} is none. {suggest(strangers[0], agents)}")
+    if OBSERVATIONS not in fields:
+        return {agent: fields_of(data) for agent, data in fields.items()}
+    parted = [key for key, value in fields.items() if isinstance(value, Mapping) and names.keys() & value.keys()]
+    return {agent: fields | {key: fields[key].get(agent) for key in parted} for agent in names}
+
+
+def read_steps(fields: Fields, observations: Nest, actions: Nest | None, info_keys: Sequence[str]) -> Steps:
+    """Actions are left out if there is no nest for them."""
+    given = {key: value for key, value in fields.items() if value is not None}
+    if OBSERVATIONS not in given:
+        raise DataError(f"the data lacks {OBSERVATIONS}. It has {', '.join(map(str, given)) or 'nothing'}.")
+    columns = {REWARDS: np.asarray(given[REWARDS], np.float64).reshape(-1)} if REWARDS in given else {}
+    columns |= {name: np.asarray(given[name], bool).reshape(-1) for name in END_FLAGS if name in given}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if ACTIONS in given and actions:
+        lengths[ACTIONS] = _length(actions, given[ACTIONS])
+    if NEXT in given:
+        lengths[NEXT] = _length(observations, given[NEXT])
+    seen = _length(observations, given[OBSERVATIONS])
+    first, count = next(iter(lengths.items()), (OBSERVATIONS, seen))
+    if other := next((name for name, length in lengths.items() if length != count), None):
+        raise DataError(f"the data has {count} {first} but {lengths[other]} {other}; they must be equally many")
+    if seen not in (count, count + 1):
+        raise DataError(
+            f"the data has {seen} observations. An episode of {count} steps has {count + 1} raw observations, "
+            f"or {count} without its last."
+        )
+    rewards, ends = columns.pop(REWARDS, None), np.zeros(count, bool)
+    for name, flags in columns.items():
+        if seen > count and flags[:-1].any():
+            raise DataError(
+                f"{name} is true at step {flags.argmax()} of {count}, but there is only one last observation. "
+                "Split the data into single episodes, or give one observation for each step."
+            )
+        ends |= flags
+    return Steps(
+        count,
+        _read(observations, given[OBSERVATIONS], seen),
+        seen > count,
+        _read(observations, given[NEXT], count) if NEXT in given else None,
+        _read(actions, given[ACTIONS], count) if ACTIONS in given and actions else None,
+        rewards,
+        ends,
+        {key: column for key in info_keys if (column := _info_column(given, key, count)) is not None},
+    )
+
+
+def _length(nest: Nest, values: Tree) -> int:
+    if isinstance(values, list) and not values:
+        return 0
+    try:
+        return len(nest.split(values)[0])
+    except TypeError:
+        raise DataError(f"the {nest.what}s are {values!r:.60}, but must have an entry for each step") from None
+
+
+def _read(nest: Nest, values: Tree, count: int) -> Tree:
+    return nest.read(values, count) if count else nest.zeros(0)
+
+
+def _info_column(given: Fields, key: str, count: int) -> np.ndarray | None:
+    """Minari has the reset's info first, and D4RL has flat names."""
+    infos = given.get(INFOS)
+    values = given.get(f"{INFOS}/{key}", infos.get(key) if isinstance(infos, Mapping) else None)
+    if values is None:
+        return None
+    column = np.asarray(values, np.float64).reshape(-1)
+    if len(column) not in (count, count + 1):
+        raise DataError(f"the data has {count} steps, but {len(column)} numbers under {key} in its {INFOS}")
+    return column[len(column) - count :]
