@@ -8,7 +8,7 @@ from envfactory.errors import ConfigError, DataError, WorkerError
 if TYPE_CHECKING:
     from envfactory import spaces
     from envfactory.config.load import load_config
-    from envfactory.factory import make, make_eval
+    from envfactory.factory import make, make_eval, wrap
     from envfactory.interop import to_rllib, to_sb3
     from envfactory.interop.copies import copies
     from envfactory.learners import Learner, Turn
@@ -35,6 +35,7 @@ __all__ = [
     "sync",
     "to_rllib",
     "to_sb3",
+    "wrap",
 ]
 
 # Imported on first use, so that `--help` is quick and a deployed pipeline never loads Hydra.
@@ -53,6 +54,7 @@ _HOMES = {
     "sync": "pipeline",
     "to_rllib": "interop",
     "to_sb3": "interop",
+    "wrap": "factory",
 }
 
 

@@ -85,6 +85,14 @@ class Library:
         """A new array on the device."""
         return self._on_device(np.array(values, order="C"))
 
+    def adopt(self, values: Array) -> Array:
+        """As this library's array, on the device and with no gradient. It may share the memory."""
+        if isinstance(values, np.ndarray | list):
+            return self._on_device(np.asarray(values))
+        if not self._is_torch:
+            return values
+        return (values.detach() if values.requires_grad else values).to(self.device)
+
     def to_numpy(self, array: Array) -> np.ndarray:
         """May share the array's memory."""
         if self._is_torch:

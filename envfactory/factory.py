@@ -7,11 +7,13 @@ from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import config_of, layout_of, plan_of
+from envfactory.envs.adapters.batched import BatchedEnv
 from envfactory.envs.adapters.parallel_vector import MultiAgentVectorEnv
 from envfactory.envs.adapters.single import SingleEnv
 from envfactory.envs.adapters.vector import SingleAgentVectorEnv
 from envfactory.envs.backends import make_vector_env
 from envfactory.envs.seeds import derived_seed
+from envfactory.envs.simulators.batched import Batched, config_for
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
@@ -45,7 +47,23 @@ def make(*arguments: Source) -> Env:
     return build(read_config(*arguments))
 
 
-def make_eval(env: object, *overrides: str) -> Env:
+def wrap(env: object, *arguments: Source) -> Env:
+    """Put a config's stacks round an env that exists, as `make` does round one that it makes.
+
+    The env's own kind, size and way of resetting stand for the config's `env`, `env_kwargs`, `num_envs` and `backend`.
+
+    Args:
+        env: A Gymnasium env, a PettingZoo env, or a vector env of NumPy, torch or JAX arrays, which takes no wrappers.
+        arguments: As for `make`.
+
+    Examples:
+        >>> envfactory.wrap(gymnasium.make_vec("Pendulum-v1", 2), "connectors.frame_stack.size=4").reset()[0].shape
+        (2, 4, 3)
+    """
+    return build(read_config(*arguments), existing=env)
+
+
+def make_eval(env: object, *overrides: str, around: object = None) -> Env:
     """Make an env with the same stacks, whose statistics follow those of `env` without adding to them.
 
     It gives raw rewards and whole games, has a seed of its own, and leaves out what runs only in training.
@@ -53,6 +71,7 @@ def make_eval(env: object, *overrides: str) -> Env:
     Args:
         env: A training env that `make` returned, with any wrappers round it.
         overrides: Changes that leave the stacks and spaces as they are, such as `num_envs`.
+        around: An env that exists, to use as `wrap` does. An env that came from `wrap` needs this, or `env=`.
 
     Examples:
         >>> envfactory.make_eval(env, "num_envs=4").num_envs
@@ -60,7 +79,10 @@ def make_eval(env: object, *overrides: str) -> Env:
     """
     config = config_of(env)
     config = config.replace(seed=derived_seed(config.seed, "evaluation"), restore=None, frozen=False)
-    return build(read_config(config.as_mapping(), *overrides), training=plan_of(env))
+    config = read_config(config.as_mapping(), *overrides)
+    if config.env is None and around is None:
+        raise ConfigError("this env came from wrap, so we can't make another. Pass one: make_eval(env, around=other).")
+    return build(config, training=plan_of(env), existing=around)
 
 
 def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
@@ -74,6 +96,7 @@ def build(
     watcher: Callable[[RowLayout], None] | None = None,
     sharing: Plan | None = None,
     start: int = 0,
+    existing: object = None,
 ) -> Env:
     """`training` makes it an evaluation env that follows that plan. `watcher` may put taps on its rows.
 
@@ -81,14 +104,22 @@ def build(
     """
     if config.record is True:
         raise ConfigError("record is true, but this is no Hydra job with a directory. Give one, as in record=runs/0.")
-    maker = Maker(config, evaluation=training is not None, start=start)
+    if existing is not None:
+        if making := [key for key in ("per_env", "env_index_kwarg") if getattr(config, key)]:
+            raise ConfigError(f"{making[0]} says how to make envs, and this one exists already. Remove it.")
+        config = config.replace(env=None, env_kwargs={}, num_envs=None, backend="sync")
+    maker = Maker(config, evaluation=training is not None, start=start, existing=existing)
     first, blueprint = maker.first()
     try:
-        simulator_spec = None if blueprint.agents else first.unwrapped.spec
+        batched = isinstance(first, Batched)
+        simulator_spec = None if blueprint.agents or batched else first.unwrapped.spec
+        if batched:
+            config = config_for(first, config, maker.evaluation)
         plan = sharing or _plan(config, blueprint, training)
-        env = _adapt(first if config.num_envs is None else make_vector_env(config, maker, first, plan), config, plan)
+        inner = first if batched or config.num_envs is None else make_vector_env(config, maker, first, plan)
+        env = _adapt(inner, config, plan)
     except BaseException:
-        first.close()
+        maker.discard(first)
         raise
     env._index, env._simulator_spec = start, simulator_spec
     if watcher:
@@ -121,6 +152,8 @@ def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
 
 
 def _adapt(env: Any, config: Config, plan: Plan) -> Any:
+    if isinstance(env, Batched):
+        return BatchedEnv(env, config, plan)
     if config.num_envs is not None:
         return (MultiAgentVectorEnv if plan.blueprint.agents else SingleAgentVectorEnv)(env, config, plan)
     kind = kind_of(env)

@@ -41,7 +41,7 @@ class Starts:
 
     def _warn_of_replays(self) -> None:
         config = self._config
-        if "same_seed" in config.silence:
+        if "same_seed" in config.silence or config.env is None:  # of wrapped envs we can't tell which are alike
             return
         if _in_worker() and not config.seed_is_given:
             problem = f"this worker's config gives no seed, so every worker like it starts {config.env} from the same"

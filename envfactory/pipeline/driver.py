@@ -158,21 +158,22 @@ class Driver:
         """Rewards go first, since an observation may show them. Rows that have none of either get zeros."""
         rewards, ended = self.pay(rewards, boundaries, info)
         hidden = None if boundaries is None else _either(boundaries.absent, boundaries.unseen)
+        return self.observe(observations, hidden), rewards, ended
+
+    def observe(self, observations: Sequence[Tree], hidden: Array = None) -> list[Tree]:
         shown = []
         for place, rows in enumerate(self.groups):
             present = None if hidden is None else ~hidden[rows.span]
             shown.append(rows.observing.run(observations[place], self.state, present))
-        return shown, rewards, ended
+        return shown
 
     def start(self, observations: Sequence[Tree], first: Array = None, unseen: Array = None) -> list[Tree]:
         """A reset, of all rows or of those that are `first`. The others are left alone, and give zeros."""
-        library = self.layout.library
-        absent = _either(unseen, None if first is None else ~first)
-        self.restart(library.constant(np.ones(self.layout.count, bool)) if first is None else first)
-        return [
-            rows.observing.run(batch, self.state, None if absent is None else ~absent[rows.span])
-            for rows, batch in zip(self.groups, observations, strict=True)
-        ]
+        if first is None:
+            self.restart(self.layout.library.constant(np.ones(self.layout.count, bool)))
+            return self.observe(observations, unseen)
+        self.restart(first)
+        return self.observe(observations, _either(unseen, ~first))
 
     def pay(
         self, rewards: Array, boundaries: Boundaries | None, info: NamedArrays | None = _NO_INFO

@@ -181,7 +181,7 @@ def _from_torch(tensor: Tree, name: str) -> np.ndarray:
         raise _traced(name)
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.float()
-    return tensor.detach().cpu().numpy()
+    return tensor.numpy(force=True)
 
 
 def _traced(name: str) -> ConfigError:

@@ -104,7 +104,7 @@ class MultiAgentVectorEnv(VectorAdapter):
 
     def _record(self, recorder: Recorder, infos: ByAgent, ended: Ended) -> None:
         restarted = np.tile(infos.get("_final_info", np.zeros(self._count, bool)), len(self._spans))
-        for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info"))):
+        for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info", {}))):
             for agent, span in self._spans.items() if rows.any() else ():
                 own = Ended(rows[span], ended.returns[span], ended.lengths[span])
                 recorder.add_batch(agent, source[agent], own, self._driver.layout.library)

@@ -10,7 +10,7 @@ _MAKERS = "envfactory.interop.specs"
 
 
 def spec_of(simulator: EnvSpec | None, config: Config, plan: Plan, index: int = 0) -> EnvSpec | None:
-    if simulator is None:
+    if simulator is None or config.env is None:
         return None
     has_all_on_file = config.frozen and not any(bound.learning for bound in plan.groups[0].stages)
     lost = [

@@ -105,21 +105,24 @@ class SingleAgentVectorEnv(VectorAdapter):
         if ending and self._info_keys:
             final = self._info_columns(ending)
             columns |= {key: self._library.where(done, final[key], columns[key]) for key in self._info_keys}
-        boundaries = Boundaries(last=done, goes_on=self._lives_lost(ending), unseen=done if last is None else None)
-        [shown], rewards, ended = self._driver.step([raw if last is None else last], raw_rewards, boundaries, columns)
+        rewards, ended = self._driver.pay(raw_rewards, Boundaries(last=done, goes_on=self._lives_lost(ending)), columns)
         if ended:
             info |= self._episode_info(ended)
             ending |= self._episode_info(ended)
             if self._recorder:
                 self._recorder.add_batch(SOLE_AGENT, ending, ended, self._library)
         info["final_info"], info["_final_info"] = ending, own(done)
-        if last is not None:
+        if last is None:  # the env does not give them, so one batch has all that there is to see
+            self._driver.restart(done)
+            [shown] = self._driver.observe([raw])
+        else:
+            [shown] = self._driver.observe([last])
             info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), own(done)
             if self._raw_info:
                 ending |= {"raw_obs": rows.raw_observations.export(last), "_raw_obs": own(done)}
-        [started] = self._driver.start([raw], done)
+            shown = self._replaced(rows.observations, shown, done, self._driver.start([raw], done)[0])
         self._episodes.over = None
-        return self._replaced(rows.observations, shown, done, started), rewards
+        return shown, rewards
 
     def _with_final_observations(self, raw: Tree, done: Array, info: Info) -> Tree:
         """The batch as it was before the envs that ended were reset. None if the env does not say."""

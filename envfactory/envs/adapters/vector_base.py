@@ -76,16 +76,20 @@ class VectorAdapter(Adapter, VectorWrapper):
         """Reset all envs, or those in `options["reset_mask"]`. Also returns which were reset."""
         mask = np.ones(self._count, bool)
         if options and "reset_mask" in options:
-            mask = np.array(options["reset_mask"])
+            mask = options["reset_mask"]
+            mask = np.array(mask.tolist() if hasattr(mask, "tolist") else mask)  # it may lie on a GPU
             if mask.shape != (self._count,) or mask.dtype != bool or not mask.any():
                 raise DataError(f"reset_mask is {mask!r}; give {self._count} booleans, at least one of them true")
             if not mask.all():
                 self._require_ready()
             # A copy, since Gymnasium takes the mask out of the dict that it is given.
             options = {key: value for key, value in options.items() if key != "reset_mask"}
-            options = options if mask.all() else options | {"reset_mask": mask.copy()}
+            options = options if mask.all() else options | {"reset_mask": self._mask_for_env(mask)}
         observations, info = self.env.reset(seed=self._seeds(seed, mask), options=options or None)
         return observations, dict(info), mask
+
+    def _mask_for_env(self, mask: np.ndarray) -> Array:
+        return mask.copy()
 
     def _refuse_ended(self, over: Array) -> None:
         """With autoreset disabled, the envs that are `over` can't be stepped."""

@@ -15,6 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from envfactory.envs.simulators.answers import SHIMMY
+from envfactory.envs.simulators.batched import is_batched
 from envfactory.envs.simulators.quirks import usual_arguments
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import install_hint, require
@@ -46,6 +47,11 @@ class Simulator:
     def takes(self, argument: str) -> bool:
         declared = inspect.signature(self.creator).parameters
         return argument in declared or any(entry.kind is entry.VAR_KEYWORD for entry in declared.values())
+
+    @property
+    def takes_num_envs(self) -> bool:
+        """As a function that makes a vector env does."""
+        return self.spec is None and "num_envs" in inspect.signature(self.creator).parameters
 
     def arguments(self, env_kwargs: dict[str, Any]) -> dict[str, Any]:
         env_kwargs = usual_arguments(self.id) | env_kwargs
@@ -106,6 +112,10 @@ def _origin(error: BaseException) -> str:
     )
 
 
+def existing(env: Any) -> Simulator:
+    return Simulator(type(env).__name__, lambda: env)
+
+
 def find(name: str | None) -> Simulator:
     if name is None:
         raise ConfigError("env is not set. Write env=CartPole-v1, or name an experiment; `envfactory list` shows them.")
@@ -144,7 +154,9 @@ def _registered(env_id: str) -> Any:
 
 
 def kind_of(env: Any) -> str:
-    """ "single", "parallel" or "turn_based"."""
+    """ "single", "batched", "parallel" or "turn_based"."""
+    if is_batched(env):
+        return "batched"
     if isinstance(env, gym.Env):
         return "single"
     pettingzoo: Any = sys.modules.get("pettingzoo")
@@ -154,7 +166,7 @@ def kind_of(env: Any) -> str:
         return "parallel" if isinstance(env, pettingzoo.ParallelEnv) else "turn_based"
     if any(base.__module__.startswith("gym.") for base in type(env).__mro__):
         raise ConfigError(f"env: {env!r:.60} is built on the old gym package, and not on Gymnasium. {SHIMMY}")
-    raise ConfigError(f"env: got {env!r:.60}, but need a gymnasium.Env, or a PettingZoo ParallelEnv or AECEnv.")
+    raise ConfigError(f"env: got {env!r:.60}, but need a Gymnasium Env or VectorEnv, or a PettingZoo env.")
 
 
 def own_step_limit(env: Any) -> int | None:

@@ -9,6 +9,7 @@ import numpy as np
 from envfactory.config.settings import Config
 from envfactory.envs.simulators import agreement, lookup
 from envfactory.envs.simulators.assigned import AssignedEnv
+from envfactory.envs.simulators.batched import Batched
 from envfactory.envs.simulators.meter import metered
 from envfactory.envs.simulators.numbers import Lease, lease_free
 from envfactory.envs.simulators.quirks import refuse_undivided_agents
@@ -27,10 +28,13 @@ class _Task:
 
 
 class Maker:
-    """`first` comes before any `make`. `start` is the index of the first env, where others make those before it."""
+    """`first` comes before any `make`. `start` is the index of the first env, where others make those before it.
 
-    def __init__(self, config: Config, evaluation: bool = False, start: int = 0) -> None:
-        self._config, self.evaluation, self._start = config, evaluation, start
+    An `existing` env stands in for the config's simulator. It is its owner's to close.
+    """
+
+    def __init__(self, config: Config, evaluation: bool = False, start: int = 0, existing: Any = None) -> None:
+        self._config, self.evaluation, self._start, self._existing = config, evaluation, start, existing
         self.wrappers = [(spec, spec.create()) for spec in config.stacks["wrappers"] if spec.runs(evaluation)]
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
         foreign = [spec for spec, _ in self.wrappers if spec.target]
@@ -39,7 +43,9 @@ class Maker:
         self._tasks = []
         for place, task in enumerate(config.tasks()):
             with self._at_entry(place):
-                simulator = lookup.find(task.env)
+                simulator = lookup.find(task.env) if existing is None else lookup.existing(existing)
+                if config.num_envs and simulator.takes_num_envs:
+                    wished["num_envs"] = config.num_envs
                 if config.env_index_kwarg:
                     simulator.check_index_argument(config.env_index_kwarg, task.env_kwargs)
                 needed = {name: value for name, value in wished.items() if simulator.takes(name)}
@@ -62,17 +68,21 @@ class Maker:
             entries = range(len(self._tasks)) if len(self._tasks) > 1 else ()
             surveyed = [self._survey(place) for place in entries]
             env, blueprint = self._make_first(lease)
-            on_failure.callback(env.close)
+            on_failure.callback(self.discard, env)
             blueprint = self._joined(surveyed or [blueprint])
             if blueprint.agents and blueprint.state_space is None and self._config.stacks["state_filters"]:
                 blueprint = dataclasses.replace(blueprint, state_space=_measured_state_space(env))
                 if lease:
                     lease = Lease(lease.numbers)
-                env.close()  # it has been reset, which the other envs have not
+                self.discard(env)  # it has been reset, which the other envs have not
                 env = self._make_first(lease)[0]
             on_failure.pop_all()
         self.state_space = blueprint.state_space
         return env, blueprint
+
+    def discard(self, env: Any) -> None:
+        if self._existing is None:
+            env.close()
 
     def _make_first(self, lease: Lease | None) -> tuple[Any, Blueprint]:
         env, limit = self._make(self._start, self._number(0), lease)
@@ -87,6 +97,8 @@ class Maker:
         stacks = self._config.stacks
         if lookup.kind_of(env) == "single":
             return Blueprint(stacks, {SOLE_AGENT: (env.observation_space, env.action_space)}, None, limit)
+        if isinstance(env, Batched):
+            return Blueprint(stacks, {SOLE_AGENT: (env.single_observation_space, env.single_action_space)})
         spaces = {agent: (env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents}
         return Blueprint(stacks, spaces, state_space_of(env), limit)
 
@@ -124,6 +136,8 @@ class Maker:
         task = self._tasks[place]
         with self._at_entry(place):
             bare = task.simulator.make(task.arguments | number, registered_limit="time_limit" not in self._types)
+            if lookup.kind_of(bare) == "batched":
+                return Batched(bare), None
             limit = step_limit([spec for spec, _ in self.wrappers], lookup.own_step_limit(bare))
             env = self._wrap(bare, index)
         return (_assigned(env, task.reset_options, lease) if task.reset_options or lease else env), limit
@@ -139,7 +153,7 @@ class Maker:
                     env = wrapper.around(env, kind, site)
             refuse_undivided_agents(env, [spec for spec, _ in self.wrappers])
         except BaseException:
-            env.close()
+            self.discard(env)
             raise
         return env
 

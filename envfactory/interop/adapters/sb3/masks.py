@@ -16,6 +16,8 @@ MASKABLE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 def is_in_first_info(config: Config) -> bool:
     """Only a reset can tell, so a spare simulator is made, which leaves the real ones as they are."""
+    if config.env is None:  # it came from `wrap`
+        return False
     wrappers = tuple(spec for spec in config.stacks["wrappers"] if spec.type != "record_video")
     spare = Maker(config.replace(num_envs=None, stacks=config.stacks | {"wrappers": wrappers})).first()[0]
     with contextlib.closing(spare):

@@ -1,0 +1,206 @@
+"""`wrap`, and simulators that step many envs at once in their own kind of array."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import tree
+from batched_envs import BatchedTapes
+from stage_examples import NEST
+from tapes import ParallelTapes, Tape, TurnTapes, draw
+from tools import assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import envfactory
+from envfactory import ConfigError
+from envfactory.envs.adapters import batched
+from envfactory.spaces import batch
+
+STACKS = {
+    "connectors": {"grayscale": {}, "previous": {}, "mean_std": {}, "noise": {"std": 0.1}, "frame_stack": {"size": 2}},
+    "rewards": {"normalize": {}},
+    "actions": {"unsquash": {}, "delay": {"steps": 1}},
+    "raw_info": True,
+}
+MODES = ["next_step", "same_step", "disabled"]
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Tensors on the CPU take the path that those on a GPU do."""
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: False)
+
+
+def play(env, convert=np.asarray, steps=9):
+    """All that the env gave, as NumPy arrays."""
+    kind, results = type(convert(np.zeros(1))), [env.reset(seed=0)[0]]
+    for step in range(steps):
+        *result, info = env.step(tree.map_structure(convert, batch(draw(env.single_action_space, 3, step))))
+        done = np.asarray(result[2] | result[3])
+        ours = {key: info[key] for key in ("filler", "episode", "_episode", "raw_obs", "raw_reward") if key in info}
+        results.append((result, ours))
+        if "final_obs" in info:
+            results.append([info["final_obs"][row] for row in np.flatnonzero(done)])
+        if env.autoreset_mode is gym.vector.AutoresetMode.DISABLED and done.any():
+            results.append(env.reset(options={"reset_mask": result[2] | result[3]})[0])
+    assert all(type(leaf) is kind for leaf in tree.flatten(results))
+    return tree.map_structure(np.asarray, results)
+
+
+def assert_as_our_own_vector_env(library, mode, finals="final_obs"):
+    ours = envfactory.make(
+        STACKS | {"env": "tapes:Tape", "env_kwargs": {"space": NEST}}, "num_envs=3", f"autoreset={mode}"
+    )
+    simulator = BatchedTapes(library, mode, finals, space=NEST)
+    theirs = envfactory.wrap(simulator, STACKS)
+    found = play(theirs, simulator.convert), theirs.pipeline.statistics()
+    expected = play(ours), ours.pipeline.statistics()
+    tree.map_structure(lambda one, other: np.testing.assert_allclose(one, other, 1e-5, 2e-4), found, expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
+def test_on_the_cpu_it_equals_our_own_vector_env(library, mode):
+    assert_as_our_own_vector_env(library, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("library", ["torch", pytest.param("jax", marks=pytest.mark.trial)])
+def test_on_a_device_it_equals_our_own_vector_env(library, mode, as_on_a_gpu):
+    assert_as_our_own_vector_env(library, mode)
+
+
+@pytest.mark.parametrize(
+    ("library", "finals"), [("numpy", "listed"), ("torch", "listed"), ("torch", "final_observation")]
+)
+@pytest.mark.parametrize("on_host", [True, False])
+def test_each_way_of_giving_last_observations(library, finals, on_host, monkeypatch):
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host or library == "numpy")
+    assert_as_our_own_vector_env(library, "same_step", finals)
+
+
+def test_a_simulator_that_gives_no_last_observations():
+    env = envfactory.wrap(
+        BatchedTapes(mode="same_step", finals=None), "connectors.frame_stack.size=2", "filters=mean_std"
+    )
+    plain = envfactory.wrap(BatchedTapes(mode="same_step", finals=None), "connectors.frame_stack.size=2")
+    env.reset(seed=0), plain.reset(seed=0)
+    env.step(torch.zeros(3, 2))
+    for _ in range(4):
+        seen, _, terminated, truncated, info = plain.step(torch.zeros(3, 2))
+        assert (seen[:, 0] == seen[:, 1]).all(dim=1)[terminated | truncated].all() and "final_obs" not in info
+    assert env.pipeline.statistics()["filters.mean_std"]["count"] == 6
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_on_a_device_reads_one_value(mode, as_on_a_gpu):
+    class Reads(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            self.count += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+            return function(*arguments, **options or {})
+
+    env = envfactory.wrap(BatchedTapes(mode=mode), STACKS, "~connectors.grayscale")
+    env.reset(seed=0)
+    for _ in range(8):
+        with Reads() as reads:
+            _, _, terminated, truncated, _ = env.step(torch.zeros(3, 2))
+        assert reads.count == 1
+        if mode == "disabled" and (terminated | truncated).any():
+            env.reset(options={"reset_mask": terminated | truncated})
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_on_the_meta_device(mode):
+    """Its tensors have no values, and can't be mixed with the CPU's."""
+
+    class Meta(BatchedTapes):
+        def give(self, nest):
+            return tree.map_structure(lambda leaf: torch.as_tensor(leaf, device="meta"), nest)
+
+        def step(self, actions):
+            assert actions.is_meta
+            return super().step(torch.zeros(3, 2))
+
+    env = envfactory.wrap(Meta(mode=mode, space=NEST), STACKS)
+    env.reset(seed=0)
+    for _ in range(4):
+        assert all(leaf.is_meta for leaf in env.step(np.zeros((3, 2), np.float32))[:4])
+
+
+def test_statistics_on_a_device_are_saved_followed_synced_and_checkpointed(as_on_a_gpu):
+    config = {
+        "env": "batched_envs:BatchedTapes",
+        "filters": "mean_std",
+        "rewards": {"add_info": {"weights": {"cost": 1}}},
+    }
+    env, other = envfactory.make(config, "num_envs=3"), envfactory.make(config, "num_envs=5", "seed=1")
+    evaluation = envfactory.make_eval(env, "num_envs=1")
+    env.reset(seed=0), other.reset()
+    _, rewards, *_, info = env.step(torch.zeros(3, 2))
+    assert (rewards - info["cost"]).tolist() == pytest.approx(
+        [one.players[None].episode.rewards[0] for one in env.env.inner.envs]
+    )
+    envfactory.sync([env.pipeline, other.pipeline])
+    assert other.pipeline.statistics()["filters.mean_std"]["count"] == 11
+    env.pipeline.save("saved")
+    raw = Tape().reset(seed=4)[0]
+    np.testing.assert_allclose(evaluation.reset(seed=4)[0][0], envfactory.Pipeline.load("saved").reset(raw), atol=1e-6)
+    checkpoint = env.pipeline.state_dict()
+    env.step(torch.zeros(3, 2))
+    env.pipeline.load_state_dict(checkpoint)
+    assert_same(env.pipeline.state_dict(), checkpoint)
+
+
+@pytest.mark.trial
+def test_gymnasiums_jax_vector_env():
+    import jax
+
+    env = envfactory.wrap(gym.make_vec("phys2d/CartPole-v1", 2), "filters=mean_std")
+    assert isinstance(env.reset()[0], jax.Array)
+    steps, info = 0, {}
+    while "episode" not in info:
+        steps, (_, rewards, _, _, info) = steps + 1, env.step(jax.numpy.ones(2, int))
+    assert isinstance(rewards, jax.Array) and info["episode"]["l"].max() == steps < 20
+
+
+def test_a_simulator_that_is_a_gymnasium_env_and_does_not_say_how_it_resets():
+    """As Isaac Lab's are."""
+
+    class Lab(gym.Env):
+        def __init__(self):
+            self.inner = inner = BatchedTapes(mode="same_step", finals=None)
+            self.num_envs, self.step, self.reset = 3, inner.step, inner.reset
+            self.single_observation_space, self.single_action_space = Tape().observation_space, Tape().action_space
+            self.action_space = gym.vector.utils.batch_space(self.single_action_space, 3)
+
+    with pytest.warns(UserWarning, match="autoreset=same_step"):
+        envfactory.wrap(Lab())
+    env = envfactory.wrap(gym.wrappers.OrderEnforcing(Lab()), "autoreset=same_step")
+    env.reset(seed=0)
+    reports = [env.step(torch.zeros(3, 2))[4] for _ in range(4)]
+    assert [int(info["episode"]["l"][0]) for info in reports if "episode" in info and info["_episode"][0]] == [3, 1]
+
+
+@pytest.mark.parametrize("simulator", [Tape, ParallelTapes, TurnTapes])
+def test_wrap_gives_what_make_does(simulator):
+    stacks = {"connectors": {"frame_stack": {"size": 2}}, "filters": "mean_std", "env": f"tapes:{simulator.__name__}"}
+    made, wrapped = envfactory.make(stacks), envfactory.wrap(simulator(), stacks, "num_envs=4")
+    assert type(made) is type(wrapped)
+    assert_same(made.reset(seed=0), wrapped.reset(seed=0))
+    assert_same(made.pipeline.statistics(), wrapped.pipeline.statistics())
+    with pytest.raises(ConfigError, match="around="):
+        envfactory.make_eval(wrapped)
+    assert_same(envfactory.make_eval(wrapped, around=simulator()).pipeline.statistics(), made.pipeline.statistics())
+
+
+def test_a_refusal_names_the_cause_and_leaves_the_env_open():
+    simulator = gym.make_vec("CartPole-v1", 2)
+    with pytest.raises(ConfigError, match=r"wrappers\.frame_skip works on each env alone"):
+        envfactory.wrap(simulator, "wrappers=skip")
+    with pytest.raises(ConfigError, match="per_env"):
+        envfactory.wrap(Tape(), {"per_env": [{"env": "CartPole-v1"}], "num_envs": 2})
+    with pytest.raises(ConfigError, match=r"num_envs is 2, but .* made 3"):
+        envfactory.make("env=batched_envs:BatchedTapes", "env_kwargs.num_envs=3", "num_envs=2")
+    assert not simulator.closed
