@@ -3,7 +3,9 @@
 import ctypes.util
 import os
 import sys
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pettingzoo.test
 import pytest
@@ -61,7 +63,27 @@ def test_pistonball():
     pettingzoo.test.parallel_api_test(env, 12)
 
 
-@pytest.mark.parametrize("experiment", ["dmc", "pistonball", "self_play"])
+def test_foraging_pays_the_team_and_reports_each_agents_own_return():
+    env, paid, own = envfactory.make("foraging", "env=Foraging-5x5-2p-1f-v3"), [], []
+    pettingzoo.test.parallel_api_test(envfactory.make("foraging"), 60)
+    for seed in range(20):
+        env.reset(seed=seed)
+        moves = np.random.default_rng(seed)
+        while env.agents:
+            _, rewards, _, _, infos = env.step({agent: moves.integers(6) for agent in env.agents})
+            paid.append(list(rewards.values()))
+        own.append([info["episode"]["r"] for info in infos.values()])
+    assert np.ptp(own, axis=1).any() and np.sum(paid, axis=0).tolist() == pytest.approx([np.sum(own)] * 2)
+
+
+def test_sim2real_is_plain_hopper_in_evaluation():
+    env = envfactory.make("sim2real", "filters=none")
+    plain, masses = gym.make("Hopper-v5").reset(seed=0)[0], env.unwrapped.model.body_mass.copy()
+    assert (env.reset(seed=0)[0] != plain).all() and (env.unwrapped.model.body_mass != masses)[1:].all()
+    np.testing.assert_array_equal(envfactory.make_eval(env).reset(seed=0)[0], plain)
+
+
+@pytest.mark.parametrize("experiment", ["dmc", "foraging", "pistonball", "self_play", "sim2real"])
 def test_experiment_runs(experiment, cli):
     assert cli("run", experiment, *BRIEFLY, "--json").json["status"] == "ok"
 
@@ -96,3 +118,12 @@ def test_mamujocos_state_is_filtered_though_it_declares_no_space():
     env.step({agent: env.action_space(agent).sample() for agent in env.agents})
     assert env.state_space.shape == (17,) and env.state_space.contains(env.state())
     assert env.pipeline.statistics()["state_filters.mean_std"]["count"] == 2
+
+
+def test_a_video_of_a_real_parallel_env_in_a_vector_env():
+    envs = envfactory.make("mpe", "num_envs=2", "env_kwargs.max_cycles=3", "wrappers.record_video={}")
+    envs.reset()
+    for _ in range(3):
+        envs.step(envs.action_space.sample())
+    envs.close()
+    assert [path.stat().st_size > 1000 for path in Path("videos").iterdir()] == [True]

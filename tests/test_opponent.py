@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from tapes import AGENTS, TurnTapes
+from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError
@@ -47,6 +48,62 @@ def test_the_policy_can_be_swapped_in_a_vector_env():
     assert len(set(envs.reset()[0]["action_mask"].argmin(axis=1))) > 1
     envs.call("set_opponent", first_legal)
     assert not envs.reset()[0]["action_mask"][:, 0].any()
+
+
+STAGES = "connectors.flatten.keys=[observation]", "connectors.frame_stack={size:2,keys:[observation]}"
+
+
+@pytest.mark.parametrize("layout", [[], ["num_envs=1"]], ids=["one", "vector"])
+def test_the_policy_sees_its_side_as_that_seats_own_env_shows_it(layout):
+    """Both take the first free square, so the game is the same from either seat."""
+
+    def seated(agent, *more):
+        policy = "wrappers.opponent.policy=test_opponent:first_legal"
+        return envfactory.make(*NOUGHTS, *STAGES, "filters=mean_std", policy, f"wrappers.opponent.agent={agent}", *more)
+
+    env, other, seen = seated("player_1", *layout), seated("player_2"), []
+
+    def watching(observation):
+        seen.append(observation)
+        return first_legal(observation)
+
+    env.call("set_opponent", watching) if layout else env.unwrapped.set_opponent(watching)
+    for frozen in False, True:
+        seen.clear()
+        mask = env.reset()[0]["action_mask"]
+        for _ in range(4):
+            mask = env.step(mask.argmax(axis=-1))[0]["action_mask"]
+        assert env.pipeline.statistics()["filters.mean_std"]["count"] == 5, frozen
+        env.pipeline.freeze()
+    envfactory.sync([env.pipeline, other.pipeline])
+    other.pipeline.freeze()
+    assert_same(seen, play(other, first_legal)[0][:3])
+
+
+def last_legal_of_a_stack(observation):
+    assert observation["observation"].shape == (2, 18)
+    return np.flatnonzero(observation["action_mask"])[-1]
+
+
+def test_workers_give_the_policy_the_stages_but_have_no_statistics():
+    policy = "wrappers.opponent={agent:player_2,policy:'test_opponent:last_legal_of_a_stack'}"
+    envs = envfactory.make(*NOUGHTS, *STAGES, policy, "num_envs=2", "backend=async")
+    assert not envs.reset()[0]["action_mask"][:, -1].any()
+    envs.close()
+    with pytest.raises(ConfigError, match=r"statistics of filters\.mean_std\. Set backend=sync"):
+        envfactory.make(*NOUGHTS, *STAGES, policy, "num_envs=2", "backend=async", "filters=mean_std")
+
+
+@pytest.mark.parametrize(("agent", "sent"), [("agent_1", 0.5), ("adversary_0", 0.25)])
+def test_actions_go_through_the_stages_if_the_opponents_spaces_fit_them(agent, sent):
+    game = "env=mpe/simple_adversary-v3", "env_kwargs.continuous_actions=true", "actions.scale.factor=2"
+    env, actions = envfactory.make(*game, "wrappers.opponent.agent=agent_0"), {}
+    inner = env.unwrapped.env
+    inner.step = lambda given, step=inner.step: actions.update(given) or step(given)
+    env.unwrapped.set_opponent(lambda _: np.full(5, 0.25, np.float32))
+    env.reset()
+    env.step(np.zeros(5))
+    assert actions[agent].tolist() == [sent] * 5
 
 
 def test_evaluation_may_face_another_policy():

@@ -6,11 +6,11 @@ import io
 import json
 import os
 import threading
-import time
 import uuid
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from time import time_ns
 from typing import Any
 
 import yaml
@@ -97,17 +97,17 @@ class Recorder:
         self._path: Path | None = None
         self._keys: list[str] = []
 
-    def add(self, agent: Any, info: Mapping[Any, Any], earned: float, length: int) -> None:
-        """The episode of one agent, with its last `info`."""
+    def add(self, agent: Any, info: Mapping[Any, Any], earned: float, length: int, moment: int = 0) -> None:
+        """One agent's episode, with its last `info`. Agents that end together share a `moment`, and so a score."""
         numbers = _NO_NUMBERS if NOT_METRICS.issuperset(info) else numbers_in(info)
-        self._waiting.append((time.time_ns(), self._places[agent], earned, length, numbers))
+        self._waiting.append((moment or time_ns(), self._places[agent], earned, length, numbers))
         if self._timer is None:
             self._start_timer()
 
-    def add_batch(self, agent: Any, info: Mapping[Any, Any], ended: Ended, library: Library) -> None:
+    def add_batch(self, agent: Any, info: Mapping[Any, Any], ended: Ended, library: Library, moment: int = 0) -> None:
         """One agent's episodes that a vector env's step ended. `ended` has a row for each env."""
         rows, returns, lengths = ended if library.host else map(library.to_numpy, ended)
-        moment, place, has_numbers = time.time_ns(), self._places[agent], not NOT_METRICS.issuperset(info)
+        moment, place, has_numbers = moment or time_ns(), self._places[agent], not NOT_METRICS.issuperset(info)
         if has_numbers and not library.host and rows.any():
             info = {key: library.to_numpy(one) for key, one in info.items() if getattr(one, "shape", ()) == rows.shape}
         for env in rows.nonzero()[0].tolist():

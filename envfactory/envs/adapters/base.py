@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envfactory.config.settings import Config
+from envfactory.envs.opponents import share_stages
 from envfactory.envs.record import Recorder, start_record
 from envfactory.envs.starts import Starts
 from envfactory.pipeline import Pipeline
@@ -48,6 +49,7 @@ class Adapter:
         )
         self._was_reset = False
         self._ready = False  # also false while a step is under way, so that an error leaves it so
+        share_stages(self.env, config, plan)
         self._recorder: Recorder | None = None
         if isinstance(config.record, str):
             self._record_to(Path(config.record))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable
+from time import time_ns
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,11 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         if boundaries:
             rewards = {agent: rewards[agent] for agent in present}
         if ended:
+            moment = time_ns()
             for row in np.flatnonzero(ended.rows):
                 agent, earned, length = self._row_agents[row], ended.returns.item(row), ended.lengths.item(row)
                 if self._recorder:
-                    self._recorder.add(agent, infos[agent], earned, length)
+                    self._recorder.add(agent, infos[agent], earned, length, moment)
                 if self._episode_key:
                     infos[agent][self._episode_key] = {"r": earned, "l": length}
         if self._raw_info:

@@ -1,5 +1,6 @@
 """A pipeline on many copies of a parallel env. Values are dicts by agent, with a leading axis of envs."""
 
+from time import time_ns
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from envfactory.arrays import NamedArrays, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
-from envfactory.envs.backends.agents import INFOS, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
+from envfactory.envs.backends.agents import INFOS, LAST_STATE, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
 from envfactory.envs.record import Recorder
 from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline.driver import Boundaries, Ended
@@ -78,6 +79,8 @@ class MultiAgentVectorEnv(VectorAdapter):
             final |= {"final_info": self._infos(info["final_info"], last, ended), "_final_info": over.copy()}
             if self._state_driver:
                 final |= {"final_state": self.state(), "_final_state": over.copy()}
+            elif LAST_STATE in (ending := info["final_info"]):
+                final |= {"final_state": ending[LAST_STATE], "_final_state": ending[f"_{LAST_STATE}"]}
             self._start(observations, info[REPORT], over)
         infos = self._infos(info, observations, ended) | final
         if ended and self._recorder:
@@ -103,11 +106,12 @@ class MultiAgentVectorEnv(VectorAdapter):
         return nest_of(self.state_space).read_rows(self.call("state"))
 
     def _record(self, recorder: Recorder, infos: ByAgent, ended: Ended) -> None:
+        moment = time_ns()
         restarted = np.tile(infos.get("_final_info", np.zeros(self._count, bool)), len(self._spans))
         for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info", {}))):
             for agent, span in self._spans.items() if rows.any() else ():
                 own = Ended(rows[span], ended.returns[span], ended.lengths[span])
-                recorder.add_batch(agent, source[agent], own, self._driver.layout.library)
+                recorder.add_batch(agent, source[agent], own, self._driver.layout.library, moment)
 
     def _playing_rows(self) -> np.ndarray:
         over = self._episodes.over

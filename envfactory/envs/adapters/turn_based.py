@@ -6,6 +6,7 @@ An agent's stream is what it meets at its own turns: one observation, and the su
 import copy
 import dataclasses
 from collections.abc import Hashable
+from time import time_ns
 
 import numpy as np
 from pettingzoo import AECEnv
@@ -93,7 +94,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
         return Driver(self._frozen, copy.deepcopy(self._driver.state))
 
     def _open_turn(self) -> None:
-        env, earned = self.env, {}
+        env, earned, moment = self.env, {}, time_ns() if self._recorder else 0
         self.infos = {
             key: owned(info) for key, info in env.infos.items() if key in env.agents or key not in self._alone
         }
@@ -103,7 +104,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
             # A finished agent is paid at once, though it may wait several steps for its last turn.
             if self._is_over(agent) or agent == env.agent_selection:
                 earned[agent] = self._pay(self._driver, agent, seat)
-                self._report(agent, seat)
+                self._report(agent, seat, moment)
             elif self._driver.layout.rewarding:  # what it would get if its turn came now, so that `rewards` is not late
                 earned[agent] = self._pay(self._look_ahead(), agent, copy.copy(seat))
         if self._driver.layout.rewarding:
@@ -129,12 +130,12 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
             seat.started, seat.moved, seat.taken, seat.given = True, False, raw, seat.given + paid[row].item()
         return seat.given
 
-    def _report(self, agent: Hashable, seat: _Seat) -> None:
+    def _report(self, agent: Hashable, seat: _Seat, moment: int) -> None:
         if self._is_over(agent):
             row, episodes = self._alone[agent], self._episodes
             earned, length = episodes.returns[row].item(), episodes.lengths[row].item()
             if self._recorder and not seat.recorded:
-                self._recorder.add(agent, self.infos[agent], earned, length)
+                self._recorder.add(agent, self.infos[agent], earned, length, moment)
                 seat.recorded = True
             if self._episode_key:
                 self.infos[agent][self._episode_key] = {"r": earned, "l": length}

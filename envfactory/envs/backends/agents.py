@@ -1,5 +1,6 @@
 """A parallel env dressed as one Gymnasium env, so that the ordinary backends can step many of them."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from envfactory.spaces.structure import Space
 REPORT = "report"
 REWARD, TERMINATED, TRUNCATED, OBSERVED, STAYING = range(5)
 INFOS = "infos"  # by agent, and under their own keys the entries that belong to no agent
+LAST_STATE = "last_state"  # as a game ends, if the state is not among the observations
 
 
 class AgentsAsEnv(gym.Env):
@@ -41,7 +43,11 @@ class AgentsAsEnv(gym.Env):
         acting = list(self.env.agents)
         seen, rewards, ended, cut, infos = self.env.step({agent: action[self._places[agent]] for agent in acting})
         observation, info = self._gather(acting, seen, rewards, ended, cut, infos)
-        return observation, 0.0, not info[REPORT][STAYING].any(), False, info
+        over = not info[REPORT][STAYING].any()
+        if over and not self._with_state:
+            with contextlib.suppress(Exception):  # many envs have no state, or none after their last step
+                info[LAST_STATE] = owned(self.env.state())
+        return observation, 0.0, over, False, info
 
     def _gather(self, acted: Any, seen: dict, rewards: dict, ended: dict, cut: dict, infos: dict) -> Any:
         observation, report = list(self._blanks), np.zeros((5, len(self._places)))

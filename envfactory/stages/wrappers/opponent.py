@@ -49,18 +49,22 @@ class Opponent(Wrapper, family="wrapper", name="opponent"):
         return seats
 
 
+def is_random(policy: object) -> bool:
+    return isinstance(policy, str) and policy.strip().lower() == RANDOM
+
+
 class View(Protocol):
     """One player's way through the stages, with a history of its own."""
 
-    def reset(self, obs: Any) -> Any: ...
+    def reset(self, obs: Any, seed: int, /) -> Any: ...
 
-    def step(self, obs: Any, reward: float) -> tuple[Any, float]: ...
+    def step(self, obs: Any, reward: float, /) -> tuple[Any, float]: ...
 
-    def action(self, a: Any) -> Any: ...
+    def action(self, a: Any, /) -> Any: ...
 
 
 class _RawView:
-    def reset(self, obs: Any) -> Any:
+    def reset(self, obs: Any, seed: int) -> Any:
         return copy.deepcopy(obs)
 
     def step(self, obs: Any, reward: float) -> tuple[Any, float]:
@@ -90,7 +94,7 @@ class _Game(gym.Env):
 
     def set_opponent(self, policy: Policy | str) -> None:
         """From their next move on, let this policy play the other agents: a function, its path, or "random"."""
-        if isinstance(policy, str) and policy.strip().lower() == RANDOM:
+        if is_random(policy):
             self._policy = None
             self._moved.clear()
             return
@@ -132,7 +136,10 @@ class _Game(gym.Env):
         if opponent not in self._views:
             self._views[opponent] = self._new_view(*_spaces(self.env, opponent)) or _RawView()
         view = self._views[opponent]
-        seen = view.step(observation, reward)[0] if opponent in self._moved else view.reset(observation)
+        if opponent in self._moved:
+            seen = view.step(observation, reward)[0]
+        else:
+            seen = view.reset(observation, int(self.np_random.integers(2**31)))
         self._moved.add(opponent)
         return view.action(self._policy(seen))
 
