@@ -1,11 +1,13 @@
 """On ALE's vector env and EnvPool, a config means what it does on `sync`, or is refused."""
 
+import re
+
 import numpy as np
 import pytest
 from tools import assert_same
 
 import envfactory
-from envfactory import ConfigError, DataError
+from envfactory import ConfigError, DataError, jit
 
 BREAKOUT = "atari", "env=ALE/Breakout-v5", "num_envs=2"
 
@@ -89,6 +91,32 @@ def test_envpool_runs_mujoco_with_gymnasiums_spaces_and_can_be_seeded():
     assert [env.step(np.zeros((2, 3)))[3].all() for _ in range(4)] == [False, False, True, False]
     assert_same(env.reset(seed=4)[0], first)
     assert (env.reset(seed=5)[0] != first).any()
+
+
+@pytest.mark.parametrize("backend", ["native", "envpool"])
+@pytest.mark.parametrize("override", ["per_env=[{},{}]", "reset_options.low=0", "env_index_kwarg=sutton_barto_reward"])
+def test_a_say_over_each_env_is_refused(backend, override):
+    with pytest.raises(ConfigError, match=re.match(r"\w+", override)[0] + ": backend"):
+        envfactory.make("env=CartPole-v1", "num_envs=2", f"backend={backend}", override)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        (["env=CartPole-v1", "num_envs=2", "backend=envpool"], "gravity"),
+        (["env=CartPole-v1", "num_envs=2", "backend=native"], "gravitas"),
+        ([*BREAKOUT, "backend=native"], "_frameskip"),
+    ],
+)
+def test_setting_an_attribute_to_no_effect_is_refused(arguments, name):
+    with pytest.raises(ConfigError, match=f"{name} would have no effect"):
+        envfactory.make(*arguments).set_attr(name, 3)
+
+
+def test_envpools_frames_are_the_same_without_numba(monkeypatch):
+    with_kernel = envfactory.make(*BREAKOUT, "backend=envpool", "connectors=none").reset(seed=0)[0]
+    monkeypatch.setattr(jit, "available", lambda: False)
+    assert_same(envfactory.make(*BREAKOUT, "backend=envpool", "connectors=none").reset(seed=0)[0], with_kernel)
 
 
 def test_an_action_out_of_range_does_not_reach_envpool():

@@ -75,6 +75,7 @@ def test_many_agents_see_what_they_do_on_sync(mode):
         ({"connectors": {"frame_stack": {"axis": 0}, "grayscale": {}}}, ["frame_stack", "grayscale"]),
         ({"connectors": {"resize": {"shape": [8, 8]}, "cast": {"dtype": "float32"}}}, ["cast"]),
         ({"connectors": {"resize": {"shape": [8, 8]}}}, []),
+        ({"space": spaces.Dict(achieved_goal=FRAME, desired_goal=FRAME)}, ["grayscale", "resize", "frame_stack"]),
     ],
 )
 def test_which_stages_stay_in_the_main_process(changes, in_main):

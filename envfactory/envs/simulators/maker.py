@@ -53,6 +53,7 @@ class Maker:
         self.simulator, self.arguments = self._tasks[0].simulator, self._tasks[0].arguments
         self.numbers = range(0)  # what `env_index_kwarg` gives the envs
         self.state_space: Space | None = None
+        self.max_steps: int | None = None
 
     def make(self, index: int) -> Any:
         return self._make(self._start + index, self._number(index))[0]
@@ -77,7 +78,7 @@ class Maker:
                 self.discard(env)  # it has been reset, which the other envs have not
                 env = self._make_first(lease)[0]
             on_failure.pop_all()
-        self.state_space = blueprint.state_space
+        self.state_space, self.max_steps = blueprint.state_space, blueprint.max_steps
         return env, blueprint
 
     def discard(self, env: Any) -> None:

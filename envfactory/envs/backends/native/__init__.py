@@ -6,6 +6,7 @@ from gymnasium.vector import VectorEnv
 
 from envfactory.config.settings import Config
 from envfactory.envs.backends.native.ale import AlePool
+from envfactory.envs.backends.native.base import refusal
 from envfactory.envs.backends.native.entry_point import from_entry_point
 from envfactory.envs.backends.native.envpool import atari_envpool, plain_envpool
 from envfactory.envs.backends.native.pooled import PooledEnv
@@ -15,6 +16,9 @@ from envfactory.envs.simulators.maker import Maker
 
 def make_native(config: Config, maker: Maker, first: Any) -> VectorEnv:
     """`first` is the same env as `sync` would make it, and so the measure of what the config means."""
+    for key in ("per_env", "env_index_kwarg", "reset_options"):
+        if getattr(config, key):
+            raise refusal(config, key, "It makes and resets all its envs alike, by itself.")
     if is_atari(first):
         rules = atari_rules(config, maker, first)
         pool = AlePool(config, rules) if config.backend == "native" else atari_envpool(config, rules)

@@ -14,7 +14,7 @@ def refusal(config: Config, what: str, why: str = "") -> ConfigError:
 
 
 class OneSimulator:
-    """`call`, `get_attr` and `set_attr` where one simulator stands for all the envs."""
+    """`call` and `get_attr` where one simulator stands for all the envs."""
 
     num_envs: int
     simulator: Any
@@ -24,9 +24,3 @@ class OneSimulator:
         return (found(*args, **kwargs) if callable(found) else found,) * self.num_envs
 
     get_attr = call
-
-    def set_attr(self, name: str, values: Any) -> None:
-        each = values if isinstance(values, list | tuple) else [values]
-        if any(value is not each[0] and value != each[0] for value in each):
-            raise ConfigError(f"this backend has one {name} for all its envs. Give one value, or use backend=sync.")
-        setattr(self.simulator, name, each[0])

@@ -57,3 +57,11 @@ class Native(OneSimulator, VectorWrapper):
         if isinstance(seed, list):  # it takes one seed for all
             seed = derived_seed(seed[0], "native")
         return self.env.reset(seed=seed, options=options)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        if not hasattr(self.simulator, name):
+            raise ConfigError(f"setting {name} would have no effect, since {self.simulator} has no such attribute.")
+        each = values if isinstance(values, list | tuple) else [values]
+        if any(value is not each[0] and value != each[0] for value in each):
+            raise ConfigError(f"this backend has one {name} for all its envs. Give one value, or use backend=sync.")
+        setattr(self.simulator, name, each[0])

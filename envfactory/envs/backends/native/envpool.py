@@ -1,5 +1,6 @@
 """EnvPool as a pool."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -17,18 +18,31 @@ from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.spaces.structure import describe, is_array
-from envfactory.stages.stack import step_limit
 from envfactory.stages.wrappers.base import limit_when_skipping
 
 _SCREEN = (210, 160)
 _ITS_OWN_INFO = ("env_id", "players", "elapsed_step", "reward", "terminated", "ram")
 # EnvPool's, which as `env_kwargs` would mean nothing or something else on the other backends.
 _ITS_OWN_SETTINGS = ("num_envs", "batch_size", "seed", "frame_stack", "xml_file")
+# The ids that tests/test_envpool.py finds to be what Gymnasium's are.
+_COMPARED = (
+    r"(CartPole|Pendulum|MountainCar(Continuous)?|Acrobot|FrozenLake(8x8)?|CliffWalking(Slippery)?)-v[01]"
+    r"|(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Reacher|Swimmer|Walker2d)-v[45]|Pusher-v5"
+    r"|(BipedalWalker(Hardcore)?|LunarLander(Continuous)?)-v3|AdroitHand(Door|Pen|Relocate)(Sparse)?-v1"
+)
+_OTHERWISE = {
+    "CarRacing": "EnvPool draws other pixels: its edges are not smoothed.",
+    "AdroitHandHammer": "EnvPool's hammer settles on the table in another way.",
+}
+_NO_LIMIT = 2**31 - 1
 
 
 class EnvPool:
-    def __init__(self, config: Config, task: str, settings: dict[str, Any], channels_first: bool = False) -> None:
-        self._task, self._settings, self._channels_first = task, settings, channels_first
+    def __init__(
+        self, config: Config, task: str, settings: dict[str, Any], limit: int = _NO_LIMIT, channels_first: bool = False
+    ) -> None:
+        """We keep `limit` ourselves, since EnvPool does not say when an env also terminates in its last step."""
+        self._task, self._settings, self._limit, self._channels_first = task, settings, limit, channels_first
         self._count = config.num_envs or 1
         self._open(env_seeds(config.seed, self._count))
 
@@ -52,6 +66,7 @@ class EnvPool:
 
     def step(self, index: np.ndarray, actions: np.ndarray, out: np.ndarray) -> tuple[Any, Any, Any, Info]:
         observations, rewards, terminated, truncated, info = self.simulator.step(actions, index)
+        truncated = truncated | (info["elapsed_step"] >= self._limit)
         return rewards, terminated, truncated, self._take(index, observations, info, out)
 
     def _take(self, index: np.ndarray, observations: np.ndarray, info: dict, out: np.ndarray) -> Info:
@@ -121,7 +136,12 @@ def plain_envpool(config: Config, maker: Maker, first: Any) -> EnvPool:
     for ours, other in pairs:
         if not (is_array(ours) and is_array(other) and ours.shape == other.shape):
             raise refusal(config, f"env={config.env}", f"EnvPool's has {describe(other)} for {describe(ours)}.")
-    settings = dict(maker.arguments)
-    if limit := step_limit([spec for spec, _ in maker.wrappers], settings.get("max_episode_steps")):
-        settings["max_episode_steps"] = limit
-    return EnvPool(config, task, settings)
+    if not re.fullmatch(_COMPARED, task):
+        why = _OTHERWISE.get(
+            re.sub(r"(Sparse)?-v.*", "", task), "EnvPool's env of this id is not known to be the same as Gymnasium's."
+        )
+        raise refusal(config, f"env={config.env}", why)
+    settings = maker.arguments | {"max_episode_steps": _NO_LIMIT}
+    if task in ("Humanoid-v4", "HumanoidStandup-v4"):
+        settings["post_constraint"] = True  # or all contact forces are 0
+    return EnvPool(config, task, settings, maker.max_steps or _NO_LIMIT)

@@ -142,5 +142,11 @@ class PooledEnv(OneSimulator, VectorEnv):
             info[LIFE_LOST], info[f"_{LIFE_LOST}"] = self._life_lost.copy(), self._life_lost.copy()
         return info
 
+    def set_attr(self, name: str, values: Any) -> None:
+        raise ConfigError(
+            f"setting {name} would have no effect, since this backend's envs are made in C++. "
+            "Put it in env_kwargs, or use backend=sync or async."
+        )
+
     def close_extras(self, **_: Any) -> None:
         self._pool.close()

@@ -28,6 +28,8 @@ def stages_ahead(group: Group) -> int:
     def is_pure(bound: BoundStage) -> bool:
         return isinstance(bound.stage, Leafwise | Stateless) and bound.spec.when == "always"
 
+    if "achieved_goal" in getattr(group.raw_observation_space, "spaces", ()):
+        return 0  # `to_sb3` must see the env's own goals, to know whether they can be relabelled
     leading = itertools.takewhile(is_pure, group.observations)
     sizes = [row_bytes(group.raw_observation_space), *(row_bytes(bound.after) for bound in leading)]
     if sizes[0] - min(sizes) < _WORTH_SAVING:
