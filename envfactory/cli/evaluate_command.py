@@ -22,6 +22,7 @@ def execute(options: argparse.Namespace) -> Output:
         "returns": score.returns,
         "returns_by_group": score.by_group,
         "returns_by_agent": score.by_agent,
+        "returns_by_entry": score.by_entry,
         "cut_off": score.cut_off,
         "metrics": score.metrics,
     }

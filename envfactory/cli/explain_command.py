@@ -6,11 +6,14 @@ import dataclasses
 import numpy as np
 import tree
 
+from envfactory.advice import Advice
 from envfactory.advice.layout import Layout
 from envfactory.advice.stacks import stack_warnings
 from envfactory.cli.explanation import Facts, draw
 from envfactory.cli.output import Output
 from envfactory.config.load import read_config
+from envfactory.config.settings import Config
+from envfactory.envs.backends.workers.cores import crowding, process_count
 from envfactory.errors import ConfigError
 from envfactory.factory import checked_plan
 from envfactory.learners import read_learner
@@ -38,9 +41,19 @@ def _of_config(words: list[str]) -> Facts:
     plan = checked_plan(config)
     about: Facts = {"env": config.env, "env_kwargs": config.env_kwargs, "num_envs": config.num_envs}
     about |= {"backend": config.backend, "autoreset": config.autoreset} if config.num_envs else {}
-    return (
-        about | _of_plan(plan) | {"warnings": [dataclasses.asdict(one) for one in stack_warnings(plan, config.silence)]}
-    )
+    about |= {"reset_options": config.reset_options, "per_env": _entries(config)}
+    advice = stack_warnings(plan, config.silence)
+    if config.backend == "async":
+        about["processes"] = process_count(config)
+    if reason := crowding(config):
+        advice.append(Advice("too_many_workers", reason, ("workers=auto",)))
+    return about | _of_plan(plan) | {"warnings": [dataclasses.asdict(one) for one in advice]}
+
+
+def _entries(config: Config) -> list[Facts]:
+    """Each entry of `per_env` as it lies over the config's own values, with the number of envs that take it."""
+    tasks, envs = config.tasks() if config.per_env else [], range(config.num_envs or 1)
+    return [dataclasses.asdict(task) | {"envs": len(envs[place :: len(tasks)])} for place, task in enumerate(tasks)]
 
 
 def _of_file(path: str) -> Facts:

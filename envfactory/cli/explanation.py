@@ -17,6 +17,9 @@ _NAME_WIDTH = 24
 
 def draw(facts: Facts) -> Iterator[Any]:
     yield _heading(facts)
+    if entries := facts.get("per_env"):
+        rows = [(Text(f"per_env.{place}", "cyan"), _entry(entry)) for place, entry in enumerate(entries)]
+        yield from _section("Tasks, which the envs take in turn", rows)
     if facts["wrappers"]:
         rows = [(Text(one["path"], "cyan"), lines(Text(one["summary"]), _parameters(one))) for one in facts["wrappers"]]
         yield from _section("Stages" if facts.get("imports") else "Wrappers, innermost first", rows)
@@ -31,13 +34,30 @@ def draw(facts: Facts) -> Iterator[Any]:
 
 
 def _heading(facts: Facts) -> Text:
-    notes = [f"{key}={format_value(value)}" for key, value in facts.get("env_kwargs", {}).items()]
+    notes = _given(facts)
     if "file" in facts:
         notes = ["saved with " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items())]
     elif facts["num_envs"]:
-        notes.append(f"{facts['num_envs']} envs on {facts['backend']}, autoreset {facts['autoreset']}")
+        processes = f" in {_counted(facts['processes'], 'worker')}" if "processes" in facts else ""
+        notes.append(f"{facts['num_envs']} envs on {facts['backend']}{processes}, autoreset {facts['autoreset']}")
     notes += [f"episodes of at most {facts['max_steps']:,} steps"] if facts["max_steps"] else []
     return Text.assemble((facts.get("env") or facts["file"], "bold"), *(f"\n  {note}" for note in notes), "\n")
+
+
+def _given(task: Facts) -> list[str]:
+    options = {f"reset_options.{key}": value for key, value in task.get("reset_options", {}).items()}
+    return [f"{key}={format_value(value)}" for key, value in (task.get("env_kwargs", {}) | options).items()]
+
+
+def _entry(entry: Facts) -> Text:
+    takers = Text(_counted(entry["envs"], "env"), "dim")
+    if not entry["envs"]:
+        takers = Text("no env, so it is scored but not trained on; raise num_envs", "yellow")
+    return lines(Text(" ".join([entry["env"], *_given(entry)])), takers)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _section(title: str, rows: list[tuple[Text, Text]]) -> Iterator[Any]:

@@ -24,6 +24,7 @@ def score_lines(result: Mapping[str, Any]) -> list[Text | str]:
             f"from {number(min(returns))} to {number(max(returns))} (raw rewards)",
         ),
         *(_by(what, result[f"returns_by_{what}"]) for what in ("group", "agent") if result["returns_by_agent"]),
+        *([_by("entry", result["returns_by_entry"])] if result["returns_by_entry"] else []),
         *([f"{result['cut_off']} of them were cut off at evaluation.max_steps"] if result["cut_off"] else []),
     ]
 

@@ -1,14 +1,16 @@
 """Scoring a policy: raw returns of whole episodes, on an evaluation env."""
 
+import contextlib
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from envfactory.envs.adapters import config_of
 from envfactory.envs.metrics import LENGTH, RETURN
+from envfactory.errors import located
 from envfactory.factory import make_eval
 from envfactory.learners.rollout import Policy, rollout_of
 from envfactory.pipeline.plan import SOLE_AGENT
@@ -19,6 +21,7 @@ class Score:
     returns: list[float]  # of each episode; with many agents, the mean over those that played
     by_group: dict[str, float]
     by_agent: dict[str, float]
+    by_entry: dict[str, float]  # of `per_env`
     cut_off: int  # episodes that were stopped at `evaluation.max_steps`
     metrics: dict[str, float]  # the mean of each, over episodes and agents
     metrics_by_group: dict[str, dict[str, float]]  # with many agents, for each group and each agent
@@ -31,9 +34,13 @@ class Score:
 class Evaluator:
     def __init__(self, env: Any) -> None:
         config = config_of(env)
-        self._settings = config.evaluation
-        narrower = [f"num_envs={min(config.num_envs, self._settings.episodes)}"] if config.num_envs else []
-        self._env = make_eval(env, *narrower)
+        self._entries, tasks = len(config.per_env), len(config.tasks())
+        # Each entry of `per_env` gets as many envs and episodes as any other, so episode `i` is of entry `i % tasks`.
+        each = math.ceil(config.evaluation.episodes / tasks)
+        self._settings = replace(config.evaluation, episodes=each * tasks)
+        width = tasks * min(max((config.num_envs or 1) // tasks, 1), each)
+        with located("scoring each entry of per_env") if tasks > 1 else contextlib.nullcontext():
+            self._env = make_eval(env, *([f"num_envs={width}"] if config.num_envs or tasks > 1 else []))
         self._rollout, self._seed = rollout_of(self._env), config_of(self._env).seed
 
     def close(self) -> None:
@@ -62,7 +69,8 @@ class Evaluator:
         members = {name: agents == name for name in by_agent} | {name: names == name for name in by_group}
         metrics_by_group = {name: _means(numbers[played & mine[:, None]]) for name, mine in members.items() if by_agent}
         metrics = _means(numbers[played]) | {RETURN: float(each_episode.mean())}
-        return Score(each_episode.tolist(), by_group, by_agent, int(cut_off.sum()), metrics, metrics_by_group)
+        by_entry = {f"per_env.{at}": float(each_episode[at :: self._entries].mean()) for at in range(self._entries)}
+        return Score(each_episode.tolist(), by_group, by_agent, by_entry, int(cut_off.sum()), metrics, metrics_by_group)
 
     def _round(self, policy: Policy, first_episode: int) -> tuple[np.ndarray, ...]:
         """Returns and presence by agent and env, the envs that had not ended, and metrics by agent and env."""

@@ -39,6 +39,7 @@ class Curve:
             "returns": final.returns,
             "returns_by_group": final.by_group,
             "returns_by_agent": final.by_agent,
+            "returns_by_entry": final.by_entry,
             "cut_off": final.cut_off,
             "curve": self._points,
             "metrics": _along_the_curve([score.metrics for score in self._scores]),
