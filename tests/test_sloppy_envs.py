@@ -52,8 +52,8 @@ TAKEN = {
     "flag in an array": ({"parts": {"terminated": np.array([True]), "truncated": 0}}, ([0], 1)),
 }
 REFUSED = {
-    "transposed": ({"space": GRID, "parts": {"observation": np.zeros((3, 2), "f")}}, r"shape \(3, 2\)"),
-    "broadcast": ({"space": GRID, "parts": {"observation": np.zeros(3, "f")}}, r"shape \(3,\)"),
+    "transposed": ({"space": GRID, "parts": {"observation": np.zeros((3, 2), "f")}}, r"shape .*3, 2\)"),
+    "broadcast": ({"space": GRID, "parts": {"observation": np.zeros(3, "f")}}, r"shape .*3,?\), but"),
     "too big": ({"space": BYTE, "parts": {"observation": np.array([300])}}, "holds 300"),
     "fraction": ({"space": BYTE, "parts": {"observation": [0.5]}}, "holds 0.5"),
     "no observation": ({"parts": {"observation": None}}, "observation.* is None"),

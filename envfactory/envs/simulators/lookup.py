@@ -64,10 +64,10 @@ class Simulator:
             raise ConfigError(f"env_index_kwarg is {name}, which env_kwargs.{name} also sets. Remove one of them.")
         read_arguments(self.creator, {name: 0}, "env_index_kwarg")
 
-    def make(self, arguments: dict[str, Any], number: dict[str, int], registered_limit: bool) -> Any:
+    def make(self, arguments: dict[str, Any], registered_limit: bool, number: dict[str, int] | None = None) -> Any:
         """`number` is the argument that `env_index_kwarg` names, if any."""
         with blaming_config(self.id, arguments):
-            arguments = arguments | number
+            arguments = arguments | (number or {})
             if isinstance(self.spec, EnvSpec):
                 # We check every shape ourselves, so Gymnasium's checker would only cost time.
                 settings: dict[str, Any] = {

@@ -136,7 +136,7 @@ class Maker:
         place = index % len(self._tasks)
         task = self._tasks[place]
         with self._at_entry(place):
-            bare = task.simulator.make(task.arguments, number, registered_limit="time_limit" not in self._types)
+            bare = task.simulator.make(task.arguments, registered_limit="time_limit" not in self._types, number=number)
             if lookup.kind_of(bare) == "batched":
                 return Batched(bare), None
             limit = step_limit([spec for spec, _ in self.wrappers], lookup.own_step_limit(bare))
