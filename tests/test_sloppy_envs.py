@@ -56,7 +56,7 @@ REFUSED = {
     "broadcast": ({"space": GRID, "parts": {"observation": np.zeros(3, "f")}}, r"shape .*3,?\), but"),
     "too big": ({"space": BYTE, "parts": {"observation": np.array([300])}}, "holds 300"),
     "fraction": ({"space": BYTE, "parts": {"observation": [0.5]}}, "holds 0.5"),
-    "no observation": ({"parts": {"observation": None}}, "observation.* is None"),
+    "no observation": ({"parts": {"observation": None}}, "observation.* is .*None"),
     "too big at reset": ({"space": BYTE, "first": lambda answer: ([300], {})}, "holds 300"),
     "vector of rewards": ({"parts": {"reward": np.ones(2)}}, "one number"),
     "no reward": ({"parts": {"reward": None}}, "one number"),
