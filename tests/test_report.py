@@ -210,6 +210,7 @@ def test_the_page_stands_alone_and_shows_every_variant(browser, cli, count):
 def test_the_page_for_several_envs_starts_with_the_overall_ranking(browser, cli):
     page = open_report(browser, cli, three_envs_by_four_variants()).page
     assert page.locator("h2").all_inner_texts()[:3] == ["Over all 3 envs", "What each key is worth", "Hopper-v5"]
+    assert page.locator(".verdict code").first.inner_text().startswith("filters=mean_std rewards=")
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from envfactory.envs.metrics import RETURN
 from envfactory.files import write_atomically
@@ -16,6 +17,7 @@ from envfactory.reports import statistics
 from envfactory.reports.fairness import series_for
 from envfactory.reports.jobs import Measure, ReportedJob
 from envfactory.reports.plots import Pictures
+from envfactory.reports.ranking import Ranking
 from envfactory.reports.results import Results, collect
 from envfactory.reports.verdict import verdict
 from envfactory.runs.wording import number
@@ -72,6 +74,13 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if runs else value
 
 
+def _marking(sentence: str, ranking: Ranking[Any]) -> Markup:
+    """The variants' names have spaces, and would run into the words round them."""
+    names = sorted((entry.name for entry in ranking.entries), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, names))})", sentence)
+    return Markup().join(Markup("<code>{}</code>").format(part) if part in names else part for part in parts)
+
+
 def _page(results: Results) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -84,6 +93,7 @@ def _page(results: Results) -> str:
         "percent": "{:.0%}".format,
         "label": label,
         "verdict": verdict,
+        "marking": _marking,
         "base64": lambda data: base64.b64encode(data).decode(),
     }
     warnings = {one["reason"]: one for job in results.jobs for one in job.outcome.warnings}

@@ -1,5 +1,7 @@
 """A one-file PPO for continuous actions, as a researcher's own Hydra app. README.md beside it has the commands."""
 
+import logging
+
 import hydra
 import numpy as np
 import torch
@@ -96,7 +98,7 @@ def main(cfg):
         update(agent, optimizer, batch, cfg.ppo)
         if done % cfg.ppo.evaluate_every == 0 or done == rollouts:
             score = evaluate(agent, evaluation)
-            print(f"rollout {done} of {rollouts}: mean return {score:.0f}")
+            logging.info(f"rollout {done} of {rollouts}: mean return {score:.0f}")
 
     evaluation.close()
     envs.close()

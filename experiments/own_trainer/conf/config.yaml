@@ -9,6 +9,7 @@ envfactory:
   env: Pendulum-v1
   num_envs: 16
   seed: ${seed}
+  record: true   # for `envfactory report`
 
 ppo:
   total_steps: 41000
