@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import cases, scaling
+from experiments.benchmark import cases, recipes, scaling
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -42,7 +42,10 @@ def plot(results, path):
 
 
 def measure():
-    overhead = [(case, compare(case.make_ours(), case.make_theirs(), 0.07)) for case in cases.OVERHEAD]
+    overhead = [
+        (case, compare(case.make_ours(), case.make_theirs(), 0.07)) for case in cases.OVERHEAD + recipes.OVERHEAD
+    ]
+    overhead += recipes.measured_once()
     whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END]
     seconds = scaling.start_up(9)
     bare = next(iter(seconds.values()))
@@ -74,7 +77,8 @@ def measure():
                     "KiB of resident memory gained in 100,000 and 1,000,000 steps": scaling.resident_growth,
                     "Nanoseconds per step of `transform`, for 100,000 and 1,000,000": scaling.transform_nanoseconds,
                 }.items()
-            ],
+            ]
+            + recipes.scaling_rows(),
         ),
         "start-up": table(
             ["Command", "Seconds", "Ratio"], [[k, f"{v:.2f}", f"{v / bare:.1f}"] for k, v in seconds.items()]
