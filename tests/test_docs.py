@@ -47,6 +47,7 @@ def as_case(page):
 @pytest.mark.parametrize("page", list(map(as_case, PAGES)))
 def test_page(page, cli, monkeypatch):
     monkeypatch.setitem(REGISTRY, "reward", dict(REGISTRY["reward"]))  # CONTRIBUTING.md registers a stage
+    Path("experiments").symlink_to(ROOT / "experiments")
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text):
         if named := re.match(r"# (\S+\.(yaml|yml|py))\n", code):
@@ -63,7 +64,7 @@ def test_page(page, cli, monkeypatch):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"))
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_derived_pages_are_current():

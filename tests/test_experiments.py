@@ -2,6 +2,8 @@
 
 import ctypes.util
 import os
+import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pettingzoo.test
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from tools import lacking, python
+from tools import ROOT, lacking, python
 
 import envfactory
 
@@ -86,6 +88,12 @@ def test_sim2real_is_plain_hopper_in_evaluation():
 @pytest.mark.parametrize("experiment", ["dmc", "foraging", "pistonball", "self_play", "sim2real"])
 def test_experiment_runs(experiment, cli):
     assert cli("run", experiment, *BRIEFLY, "--json").json["status"] == "ok"
+
+
+def test_the_self_play_example(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["self_play.py", "num_envs=1", "steps=1", "evaluation.episodes=4"])
+    runpy.run_path(ROOT / "experiments/examples/self_play.py")
+    assert sum(map(int, re.findall(r"(\d+) (?:won|drawn|lost)", capsys.readouterr().out))) == 8
 
 
 @pytest.mark.parametrize("game", ["pong-v3", "warlords-v3"])
