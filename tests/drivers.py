@@ -184,7 +184,8 @@ def by_hand(pipeline, lengths, index, agent, number):
         seen, paid = pipeline.step(observation, reward, info={})
         expected["observations"].append(seen)
         expected["rewards"].append(paid)
-    return expected | {"terminates": tape.terminates, "report": {"r": sum(tape.rewards), "l": tape.length}}, tape
+    earned = np.cumsum(tape.rewards)[-1].item()  # in order, which `sum` is not from Python 3.12 on
+    return expected | {"terminates": tape.terminates, "report": {"r": earned, "l": tape.length}}, tape
 
 
 def recorded(tape, env_actions):

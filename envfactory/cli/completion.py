@@ -1,7 +1,9 @@
 """Tab completion, by Hydra's plugins for each shell."""
 
+import argparse
 import os
 from typing import Any
+from unittest import mock
 
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
@@ -50,6 +52,12 @@ class _Loader:
         return OmegaConf.create(tree | {"evaluation": dict.fromkeys(parameters(Evaluation), "")})
 
 
+def _query(plugin: Any, words: list[str]) -> list[str]:
+    # From Python 3.14 on, argparse checks each help text, and refuses one in the parser that Hydra makes here.
+    with mock.patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
+        return plugin._query(None, " ".join(words))
+
+
 def complete(request: str) -> None:
     action, _, shell = request.partition("=")
     plugins = {plugin.provides(): plugin for plugin in Plugins.instance().discover(CompletionPlugin)}  # type: ignore[attr-defined]
@@ -64,9 +72,9 @@ def complete(request: str) -> None:
     if not before:
         found = list(COMMANDS)
     elif before[0] in ("run", "sweep", "explain") and not word.startswith("-"):
-        found = [*(options("experiment") if len(before) == 1 else ()), *plugin._query(None, " ".join([*before, word]))]
+        found = [*(options("experiment") if len(before) == 1 else ()), *_query(plugin, [*before, word])]
     elif before[0] == "evaluate" and len(before) > 1 and not word.startswith("-"):
-        found = plugin._query(None, " ".join(["run", *before[2:], word]))
+        found = _query(plugin, ["run", *before[2:], word])
     else:
         found = []  # the shell offers files
     print("\n".join(one for one in found if one.startswith(word)))

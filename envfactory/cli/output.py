@@ -4,7 +4,7 @@ import json
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +91,8 @@ def progress_bar(unit: str, total: int, done: int = 0) -> Iterator[tuple[Console
     """On stderr, and only on a terminal. Gives the console to print above it with, and a function that sets it."""
     screen = console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn(unit), TimeRemainingColumn()
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
+    bar = Progress(*columns, console=screen, transient=True)
+    with bar if screen.is_terminal else nullcontext():  # before Rich 14.3, a disabled bar still prints a blank line
         task, shown = bar.add_task(unit, total=total, completed=done), done
 
         def update(count: int) -> None:
