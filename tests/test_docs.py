@@ -40,7 +40,8 @@ def run_command(cli, line):
 
 
 def as_case(page):
-    marks = [pytest.mark.trial] if "\npython train.py" in page.read_text(encoding="utf-8") else []
+    trains = page.name == "trainers.md" or "\npython train.py" in page.read_text(encoding="utf-8")
+    marks = [pytest.mark.trial] if trains else []
     return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
 
 

@@ -5,8 +5,10 @@ import contextlib
 import gymnasium as gym
 import numpy as np
 import pytest
+from sb3_contrib import MaskablePPO
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3 import A2C
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from trainer_envs import Bonus, Counter
@@ -101,3 +103,22 @@ def test_masks_are_those_of_the_observations_shown(layout, where):
         assert is_masking_supported(env)
         env.reset()
         assert sum(env.step(get_action_masks(env).argmax(axis=1))[2].sum() for _ in range(20))
+
+
+@pytest.mark.parametrize("layout", ["num_envs=null", "num_envs=2", "num_envs=2 autoreset=same_step"])
+def test_with_pad_on_both_sides_agents_whose_actions_differ_make_only_their_own_moves(layout):
+    config = "env=mpe/simple_speaker_listener-v4", "env_kwargs.max_cycles=3", "connectors.pad={}", *layout.split()
+    with pytest.raises(envfactory.ConfigError, match=r"actions\.pad"):
+        envfactory.to_sb3(envfactory.make(*config))
+    env = envfactory.to_sb3(envfactory.make(*config, "actions.pad={}", "filters=mean_std"))
+    buffer = MaskablePPO("MlpPolicy", env, n_steps=32, n_epochs=1, seed=0).learn(1).rollout_buffer
+    speakers, listeners = np.split(buffer.actions, 2)  # training has laid the steps out by row
+    assert (set(speakers.ravel()), set(listeners.ravel())) == ({0, 1, 2}, {0, 1, 2, 3, 4})
+
+
+@pytest.mark.parametrize("key", ["game", "null"])
+@pytest.mark.parametrize("layout", ["num_envs=null", "num_envs=2", "num_envs=2 autoreset=same_step"])
+def test_evaluation_ends_wherever_episodes_are_reported(layout, key):
+    config = "env=trainer_envs:Logged", "rewards=sign", f"episode_key={key}", *layout.split()
+    env = envfactory.to_sb3(envfactory.make(*config))
+    assert evaluate_policy(A2C("MlpPolicy", env), env, 2, warn=False)[0] == (70 if key == "game" else 7)

@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import cases, recipes, scaling
+from experiments.benchmark import cases, in_sb3, recipes, scaling
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -43,7 +43,8 @@ def plot(results, path):
 
 def measure():
     overhead = [
-        (case, compare(case.make_ours(), case.make_theirs(), 0.07)) for case in cases.OVERHEAD + recipes.OVERHEAD
+        (case, compare(case.make_ours(), case.make_theirs(), 0.07))
+        for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD
     ]
     overhead += recipes.measured_once()
     whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END]

@@ -10,22 +10,29 @@ ENVS_OWN_EPISODE = "env_episode"
 _OURS_ALONE = ("final_obs", "final_info", "filler")
 
 
-def unbatch(info: Mapping[Any, Any], count: int) -> list[dict]:
-    """Gymnasium's dict of arrays, each with its `_key` mask, as a dict for each env."""
-    rows: list[dict] = [{} for _ in range(count)]
+def unbatch(info: Mapping[Any, Any], envs: np.ndarray) -> list[dict]:
+    """Gymnasium's dict of arrays, each with its `_key` mask, as a dict for each of these envs."""
+    rows: list[dict] = [{} for _ in range(len(envs))]
     for key, values in info.items():
-        if key in _OURS_ALONE or (str(key).startswith("_") and key[1:] in info):
+        if key in _OURS_ALONE or (isinstance(key, str) and key[:1] == "_" and key[1:] in info):
             continue
-        if isinstance(values, dict):
-            values = unbatch(values, count)
-        elif isinstance(values, tuple):
-            values = list(zip(*values, strict=True))
-        elif isinstance(values, np.ndarray) and values.ndim == 1:
-            values = values.tolist()
-        given = info.get(f"_{key}")
-        for row in range(count) if given is None else given.nonzero()[0].tolist():
-            rows[row][key] = values[row]
+        having, index = rows, envs
+        if (given := info.get(f"_{key}")) is not None:
+            places = given[envs].nonzero()[0]
+            having, index = [rows[place] for place in places.tolist()], envs[places]
+        for row, value in zip(having, _entries(values, index), strict=True):
+            row[key] = value
     return rows
+
+
+def _entries(values: Any, envs: np.ndarray) -> list[Any]:
+    if isinstance(values, dict):
+        return unbatch(values, envs)
+    if isinstance(values, tuple):
+        return [tuple(part[env] for part in values) for env in envs]
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        return values[envs].tolist()
+    return [values[env] for env in envs]
 
 
 def settle_episodes(infos: list[dict], done: list[bool], our_key: str | None) -> None:
@@ -38,4 +45,4 @@ def settle_episodes(infos: list[dict], done: list[bool], our_key: str | None) ->
 
 
 def _is_report(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and entry.keys() >= {"r", "l"}
+    return isinstance(entry, dict) and "r" in entry and "l" in entry

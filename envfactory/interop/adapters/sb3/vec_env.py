@@ -31,6 +31,7 @@ class Sb3Env(EnvAccess):
         self._same_step = self._vector and self._config.autoreset == "same_step"
         self._observations, self._actions = nest_of(self.observation_space), nest_of(self.action_space, "action")
         self.playing = np.ones(self.num_envs, bool)
+        self._all_envs = np.arange(self._envs)
         self._shown: Any = None
         self._had_mask = any(group.info_mask is not None for group in plan_of(env).groups)
         self._shown_infos: list[dict] = []  # those that came with the observations that are shown
@@ -80,6 +81,9 @@ class Sb3Env(EnvAccess):
             done = over | (playing != was_playing) | (done & was_playing)
             rewards[~was_playing] = 0
             truncated &= was_playing
+        elif self._same_step and "final_info" in info:
+            info.pop(self._config.episode_key, None)  # it is in `final_info` too, and belongs to that episode
+            info.pop(f"_{self._config.episode_key}", None)
         infos = self._by_row(info)
         self._shown_infos = list(infos)
         if any_done := done.any():
@@ -100,17 +104,14 @@ class Sb3Env(EnvAccess):
             batch = self._batch(observations if final is None else final)
             last = self._observations.rows(self._observations.take(batch, np.array(rows)), len(rows))
         if final is not None:
-            ending = self._by_row(info["final_info"])
-            for row in restarting:
-                infos[row] = ending[row]
-                # The report belongs to the episode that ended.
+            for row, ending in zip(restarting, self._of_rows(info["final_info"], restarting), strict=True):
+                infos[row] = ending
                 self._shown_infos[row].pop(self._config.episode_key, None)
         elif restarting:
             options = {"reset_mask": over[: self._envs].copy()} if self._vector else None
             observations, info = self.env.reset(options=options)
-            starting = self._by_row(info)
-            for row in restarting:
-                self._shown_infos[row] = starting[row]
+            for row, starting in zip(restarting, self._of_rows(info, restarting), strict=True):
+                self._shown_infos[row] = starting
         for row in restarting:
             self.reset_infos[row] = self._shown_infos[row]
         for row, observation in zip(rows, last, strict=True):
@@ -161,10 +162,18 @@ class Sb3Env(EnvAccess):
             nest.put(batch, absent, nest.zeros(len(absent)))
         return batch
 
+    def _of_rows(self, info: dict, rows: list[int]) -> list[dict]:
+        if self._vector and not self._agents:
+            return unbatch(info, np.array(rows))
+        everyone = self._by_row(info)
+        return [everyone[row] for row in rows]
+
     def _by_row(self, info: dict) -> list[dict]:
+        if self._vector and not self._agents:
+            return unbatch(info, self._all_envs)
         each = [info.get(agent, {}) for agent in self._agents] or [info]
         if self._vector:
-            return [row for one in each for row in unbatch(one, self._envs)]
+            return [row for one in each for row in unbatch(one, self._all_envs)]
         return [dict(one) for one in each]
 
     def _gives_masks(self) -> bool:
