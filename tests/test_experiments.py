@@ -92,7 +92,7 @@ def test_experiment_runs(experiment, cli):
 
 def test_the_self_play_example(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["self_play.py", "num_envs=1", "steps=1", "evaluation.episodes=4"])
-    runpy.run_path(ROOT / "experiments/examples/self_play.py")
+    runpy.run_path(str(ROOT / "experiments/examples/self_play.py"))
     assert sum(map(int, re.findall(r"(\d+) (?:won|drawn|lost)", capsys.readouterr().out))) == 8
 
 

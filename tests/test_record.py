@@ -11,12 +11,14 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from batched_envs import BatchedTapes
 from fakes import undrawn  # noqa: F401
 from tools import python, wait_until
 
 import envfactory
 from envfactory import ConfigError, Pipeline
 from envfactory.envs import record
+from envfactory.envs.adapters import batched
 from envfactory.reports.episodes import read_episodes
 
 
@@ -88,6 +90,20 @@ def test_each_of_many_agents_has_its_own_episodes(layout, cli):
         assert episodes.values[episodes.agents == place, 0].tolist() == np.ravel(infos[agent]["episode"]["r"]).tolist()
     [score] = cli("report", "out", "--group", "adversary", "--json").json["variants"][0]["scores"]
     assert score == pytest.approx(np.mean(infos["adversary_0"]["episode"]["r"]))
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_a_simulator_of_tensors_records_on_the_path_that_a_gpu_takes(mode, monkeypatch):
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: False)
+    envs, reported = envfactory.wrap(simulator := BatchedTapes("torch", mode), "record=out"), []
+    envs.reset(seed=0)
+    for _ in range(9):
+        info = envs.step(simulator.convert(envs.action_space.sample()))[4]
+        if "episode" in info:
+            columns = np.column_stack([info["episode"]["r"], info["episode"]["l"], info["cost"]])
+            reported += columns[info["_episode"].numpy()].tolist()
+    envs.close()
+    assert reported and recorded() == reported
 
 
 def test_a_turn_based_game_records_each_player_once():
