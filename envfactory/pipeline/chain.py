@@ -1,15 +1,18 @@
 """Runs stages in order on a batch, handing each its state and its statistics."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
 from envfactory.arrays import Array, NamedArrays, Tree
 from envfactory.errors import DataError, RowError
 from envfactory.pipeline.groups import BoundStage
-from envfactory.pipeline.statistics import updated
+from envfactory.pipeline.statistics import Statistics, updated
 from envfactory.spaces.nest import Nest
 from envfactory.stages.rows import Rows
+from envfactory.stages.selection import Stateless
 from envfactory.stages.user import NumpyStage
 
 # All that rows remember, by stage. Beside a stage's own key stand those that end in the next three.
@@ -23,12 +26,17 @@ _NOTHING: NamedArrays = {}
 class Link:
     """A stage in a chain, with what a step must know about it."""
 
-    def __init__(self, bound: BoundStage, prefix: str) -> None:
+    __slots__ = ("bound", "convert", "entry", "has_kernel", "initial", "key", "needs_only_state", "stage", "statistics")
+
+    def __init__(self, bound: BoundStage, prefix: str, host: bool) -> None:
         self.bound, self.stage, self.key = bound, bound.stage, prefix + bound.path
         stage = bound.stage
         self.initial = stage.initial_state()
-        needs = self.initial, bound.statistics, stage.draws_random, stage.sees_last_step, stage.info_keys
-        self.plain = not (any(needs) or stage.numpy_only or bound.entry is not None)
+        self.entry, self.statistics = bound.entry, cast(Statistics, bound.statistics)
+        self.convert = stage.convert if isinstance(stage, Stateless) and bound.entry is None else None
+        self.has_kernel = host and stage.has_kernel and bound.entry is None
+        needs = bound.statistics, stage.draws_random, stage.sees_last_step, stage.info_keys, stage.numpy_only
+        self.needs_only_state = not any(needs) and bound.entry is None
 
     def new_state(self, count: int) -> State:
         """As NumPy arrays. Random streams are not yet seeded."""
@@ -67,12 +75,14 @@ class Chain:
         name_row: Callable[[int], str] = "row {}".format,
         actions: Nest | None = None,
     ) -> None:
-        self.links = [Link(bound, prefix) for bound in stages if not bound.stage.idle]
+        self.links = [Link(bound, prefix, rows.library.host) for bound in stages if not bound.stage.idle]
         self.source, self.target, self.rows, self.library = source, target, rows, rows.library
         self._prefix, self._name_row, self._actions = prefix, name_row, actions
         self.learn: bool | None = None  # None leaves it to each stage
-        last = self.links[-1].bound if self.links else None
-        self._copies = not (last and last.stage.fresh and last.entry is None)
+        last = self.links[-1] if self.links else None
+        self._copy: Callable[[Tree], Tree] | None = None  # for an output that may be the input, or part of the state
+        if not (last and last.stage.fresh and last.entry is None):
+            self._copy = target.copy if self.library.host else functools.partial(target.map, self.library.copy)
         # The host leaves absent rows out. Elsewhere shapes are fixed, so they are worked on and then ignored.
         self._gathers = self.library.host and not any(link.stage.spans_agents for link in self.links)
 
@@ -85,23 +95,35 @@ class Chain:
         index: np.ndarray | None = None,
     ) -> Tree:
         """Rows that are not `present` keep their state, and give zeros. Given `index`, `values` has only those rows."""
-        rows = self.rows
-        if present is not None and self._gathers:
-            index, out = present.nonzero()[0], self.target.zeros(len(present))
-            if len(index):
-                self.target.put(out, index, self.run(self.source.take(values, index), state, None, info, index))
-            return out
+        rows, library = self.rows, self.library
         if present is not None or index is not None:
-            rows = Rows(self.library, rows.index if index is None else index, rows.all_agents, rows.num_envs, present)
+            if present is not None and self._gathers:
+                return self._run_gathered(values, state, present, info)
+            rows = Rows(library, rows.index if index is None else index, rows.all_agents, rows.num_envs, present)
         try:
             for link in self.links:
-                if link.plain:
-                    values, _ = link.stage.forward(values, _NOTHING, _NOTHING, rows)
-                elif link.bound.entry is None:
-                    values = self._run_link(link, values, state, rows, index, info)
+                if convert := link.convert:
+                    values = convert(library, values)
+                    continue
+                if link.has_kernel and library.kernels and not (statistics := link.statistics).on_device:
+                    learn = link.bound.learning if self.learn is None else self.learn
+                    own = state.get(link.key, _NOTHING)
+                    statistics.lock.acquire()  # at half the cost of `with`
+                    try:
+                        out = link.stage.run_in_place(values, own, statistics.blocks, learn, rows)
+                    finally:
+                        statistics.lock.release()
+                    if out is not None:
+                        values = out
+                        continue
+                if link.needs_only_state and rows is self.rows:
+                    values, new = link.stage.forward(values, state.get(link.key, _NOTHING), _NOTHING, rows)
+                    if new:
+                        state[link.key] = new
+                elif link.entry is None:
+                    values = self._define(link, values, state, rows, index, info)
                 else:
-                    key = link.bound.entry
-                    values = values | {key: self._run_link(link, values[key], state, rows, index, info)}
+                    values = values | {link.entry: self._define(link, values[link.entry], state, rows, index, info)}
         except RowError as error:
             row = self._name_row(int(rows.index[error.entry]))
             raise DataError(f"{link.bound.spec.path}: {row} {error.problem}") from None
@@ -109,40 +131,24 @@ class Chain:
             error.add_note(f"This was in {link.bound.spec.path}.")
             raise
         if present is not None:
-            return self.target.map(lambda leaf: self.library.zero_unless(present, leaf), values)
-        if not self._copies:
-            return values
-        if self.library.host:
-            return self.target.copy(values)
-        return self.target.map(self.library.copy, values)
+            return self.target.map(functools.partial(library.zero_unless, present), values)
+        if copy := self._copy:
+            return copy(values)
+        return values
 
-    def _run_link(
-        self, link: Link, values: Tree, state: State, rows: Rows, index: np.ndarray | None, info: NamedArrays
-    ) -> Tree:
-        stage, statistics, library = link.stage, link.bound.statistics, self.library
-        learn = link.bound.learning if self.learn is None else self.learn
-        if statistics and stage.has_kernel and library.host and library.kernels:
-            with statistics.lock:
-                if statistics.on_device:
-                    statistics.leave_device()
-                out = stage.run_in_place(values, state.get(link.key, _NOTHING), statistics, learn, rows)
-            if out is not None:
-                return out
-        if stage.numpy_only:
-            return stage.run_in_place(values, state[link.key], None, learn, rows)
-        return self._define(link, values, state, rows, index, info, learn)
+    def _run_gathered(self, values: Tree, state: State, present: np.ndarray, info: NamedArrays) -> Tree:
+        index, out = present.nonzero()[0], self.target.zeros(len(present))
+        if len(index):
+            self.target.put(out, index, self.run(self.source.take(values, index), state, None, info, index))
+        return out
 
     def _define(
-        self,
-        link: Link,
-        values: Tree,
-        state: State,
-        given: Rows,
-        index: np.ndarray | None,
-        info: NamedArrays,
-        learn: bool,
+        self, link: Link, values: Tree, state: State, given: Rows, index: np.ndarray | None, info: NamedArrays
     ) -> Tree:
         """A stage by its definition, in any array library."""
+        learn = link.bound.learning if self.learn is None else self.learn
+        if link.stage.numpy_only:
+            return link.stage.run_in_place(values, state[link.key], None, learn, given)
         stage, own = link.stage, _taken(state.get(link.key, _NOTHING), index)
         rows = Rows(self.library, given.index, given.all_agents, given.num_envs, given.present)
         if stage.sees_last_step and self._actions:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy import empty
 
 from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.jit import Kernel
 from envfactory.pipeline.chain import State
 from envfactory.pipeline.row_layout import GroupRows, RowLayout
+from envfactory.spaces.nest import BOOL
 
 _NO_INFO: NamedArrays = {}
+_LENGTH = np.dtype(np.int64)
 
 
 @dataclass(slots=True)
@@ -33,6 +37,9 @@ class Ended(NamedTuple):
     returns: Array
     lengths: Array
 
+    def part(self, span: slice) -> "Ended":
+        return Ended(self.rows[span], self.returns[span], self.lengths[span])
+
 
 class Episodes:
     """Raw returns and lengths of the games under way."""
@@ -44,38 +51,60 @@ class Episodes:
         self.clock, self.starts = 0, library.from_numpy(np.zeros(count, np.int64))
         self.over: Array = library.from_numpy(np.ones(count, bool))  # rows between episodes; None if there is none
         self.resuming: Array = None  # of those, the rows whose next episode is of the same game
+        self._nobody, self._kernel = np.zeros(count, bool), Kernel(_count)
+        self.add = Kernel(_add)
 
     @property
     def lengths(self) -> Array:
         return self.clock - self.starts
 
     def begin(self, first: Array) -> None:
-        self.clear(_without(first, self.resuming))
+        rows, library = _without(first, self.resuming), self._library
+        self.returns = library.xp.where(rows, 0.0, self.returns)
+        self.starts = library.xp.where(rows, self.clock, self.starts)
         self.over, self.resuming = self._narrowed(self.over, first), self._narrowed(self.resuming, first)
 
-    def clear(self, rows: Array) -> None:
-        if self._library.host:
-            self.returns[rows], self.starts[rows] = 0.0, self.clock
-        else:
-            self.returns = self._library.zero_unless(~rows, self.returns)
-            self.starts = self._library.xp.where(rows, self.clock, self.starts)
-
-    def add(self, rewards: Array, paid: Array, still: Array) -> None:
+    def count(self, rewards: Array, at: Boundaries, paid: Array) -> Ended | None:
+        """One step. Only the rewards of rows that are `paid` count."""
+        plain = at.absent is None and at.waiting is None and at.goes_on is None and self.resuming is None
+        if plain and len(rewards) > 1 and self._library.kernels:  # a lone env can do without Numba
+            return self._count_with_kernel(rewards, at.first, at.last)
+        library, still = self._library, _either(_either(at.first, at.waiting), at.absent)
+        if at.first is not None:
+            self.begin(at.first)
         self.clock += 1
         if still is None:
             self.returns += rewards
         else:
-            self.returns += self._library.zero_unless(paid, rewards)
+            self.returns += library.xp.where(paid, rewards, 0.0)
             self.starts += still
-
-    def end(self, last: Array, goes_on: Array) -> Ended | None:
-        library, ended = self._library, _without(last, goes_on)
-        self.over = _either(self.over, last)
-        if goes_on is not None:
-            self.resuming = _either(self.resuming, last & goes_on)
+        if at.last is None:
+            return None
+        self.over, ended = _either(self.over, at.last), _without(at.last, at.goes_on)
+        if at.goes_on is not None:
+            self.resuming = _either(self.resuming, self._narrowed(at.last, ended))
             if library.host and not library.any(ended):
                 return None
-        return Ended(ended, library.zero_unless(ended, self.returns), self.lengths * ended)
+        return Ended(ended, library.xp.where(ended, self.returns, 0.0), self.lengths * ended)
+
+    def _count_with_kernel(self, rewards: Array, first: Array, last: Array) -> Ended | None:
+        count, nobody, ends = len(rewards), self._nobody, last is not None
+        returns, lengths, over = empty(count), empty(count, _LENGTH), empty(count, BOOL)
+        self.clock += 1
+        anyone_over = self._kernel.call(
+            rewards,
+            nobody if first is None else first,
+            last if ends else nobody,
+            nobody if self.over is None else self.over,
+            self.clock,
+            self.returns,
+            self.starts,
+            over,
+            returns,
+            lengths,
+        )
+        self.over = over if anyone_over else None
+        return Ended(last, returns, lengths) if ends else None
 
     def abandon(self, rows: Array, keep_games: Array = None) -> None:
         """These rows are being reset. Of those whose game goes on, only `keep_games` keep their totals."""
@@ -118,7 +147,7 @@ class Driver:
             self.episodes = Episodes(layout.library, layout.count)
             state = layout.new_state()
             layout.seed(state, np.random.SeedSequence(layout.plan.seed).generate_state(layout.num_envs).tolist())
-        self.state = state
+        self.state, self._reward = state, np.zeros(1)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_buffers": [(held(), *rest) for held, *rest in self._buffers if held() is not None]}
@@ -160,7 +189,36 @@ class Driver:
         hidden = None if boundaries is None else _either(boundaries.absent, boundaries.unseen)
         return self.observe(observations, hidden), rewards, ended
 
+    def step_all(self, observations: Tree, rewards: np.ndarray) -> tuple[Tree, np.ndarray]:
+        """`step` for one group on the host, all in the middle of their episodes. Most steps of a vector env are."""
+        episodes, layout = self.episodes, self.layout
+        episodes.clock += 1
+        if layout.library.kernels:
+            episodes.add.call(episodes.returns, rewards)
+        else:
+            episodes.returns += rewards
+        if (chain := layout.only_reward_chain) and not layout.keeping_last:
+            rewards = chain.run(rewards, self.state)
+        else:
+            rewards = self._reward_stages(rewards, None, _NO_INFO)
+        return self.groups[0].observing.run(observations, self.state), rewards
+
+    def step_one(self, observation: Tree, reward: float) -> tuple[Tree, float]:
+        """`step` for a lone row in the middle of its episode, whose reward need not be an array unless a stage asks."""
+        episodes, layout = self.episodes, self.layout
+        episodes.clock += 1
+        episodes.returns[0] = episodes.returns.item() + reward
+        if (chain := layout.only_reward_chain) and not layout.keeping_last:
+            self._reward[0] = reward
+            reward = chain.run(self._reward, self.state).item()
+        elif layout.rewarding or layout.keeping_last:
+            self._reward[0] = reward
+            reward = self._reward_stages(self._reward, None, _NO_INFO).item()
+        return self.groups[0].observing.run(observation, self.state), reward
+
     def observe(self, observations: Sequence[Tree], hidden: Array = None) -> list[Tree]:
+        if hidden is None and len(observations) == 1:
+            return [self.groups[0].observing.run(observations[0], self.state)]
         shown = []
         for place, rows in enumerate(self.groups):
             present = None if hidden is None else ~hidden[rows.span]
@@ -179,32 +237,43 @@ class Driver:
         self, rewards: Array, boundaries: Boundaries | None, info: NamedArrays | None = _NO_INFO
     ) -> tuple[Array, Ended | None]:
         """All of a step but its observations. With None for `info`, the reward stages can't run, and it gives NaN."""
-        layout, still, paid, ended = self.layout, None, None, None
-        if boundaries is not None:
-            if boundaries.first is not None:
-                self.restart(boundaries.first)
-            if (still := _either(_either(boundaries.first, boundaries.waiting), boundaries.absent)) is not None:
-                paid = ~still
-            if boundaries.waiting is not None:
-                paid = paid | (boundaries.waiting & (rewards != 0))
+        if boundaries is None:
+            if self._counts:
+                self.episodes.clock += 1
+                self.episodes.returns += rewards
+            return self._reward_stages(rewards, None, info), None
+        paid, first, waiting, ended = None, boundaries.first, boundaries.waiting, None
+        if first is not None:
+            self._restart_stages(first)
+        if (still := _either(_either(first, waiting), boundaries.absent)) is not None:
+            paid = ~still
+        if waiting is not None:
+            paid = paid | (waiting & (rewards != 0))
         if self._counts:
-            self.episodes.add(rewards, paid, still)
-            if boundaries is not None and boundaries.last is not None:
-                ended = self.episodes.end(boundaries.last, boundaries.goes_on)
+            ended = self.episodes.count(rewards, boundaries, paid)
+        return self._reward_stages(rewards, paid, info), ended
+
+    def _reward_stages(self, rewards: Array, paid: Array, info: NamedArrays | None) -> Array:
+        layout = self.layout
         for rows in layout.keeping_last:
             self._keep_last(rows, {"reward": rewards[rows.span]}, _part(paid, rows.span))
         if info is None:
-            return rewards * np.nan, ended
-        if len(layout.rewarding) == 1 == len(self.groups):
-            return layout.rewarding[0][0].run(rewards, self.state, paid, info), ended
+            return rewards * np.nan
+        if layout.only_reward_chain:
+            return layout.only_reward_chain.run(rewards, self.state, paid, info)
         rewards = layout.library.copy(rewards) if paid is None else layout.library.zero_unless(paid, rewards)
         for chain, span in layout.rewarding:
             own_info = {key: _part(values, span) for key, values in info.items()}
             rewards[span] = chain.run(rewards[span], self.state, _part(paid, span), own_info)
-        return rewards, ended
+        return rewards
 
     def restart(self, first: Array) -> None:
         """These rows start an episode with their next observation."""
+        self._restart_stages(first)
+        if self._counts:
+            self.episodes.begin(first)
+
+    def _restart_stages(self, first: Array) -> None:
         layout, library, state = self.layout, self.layout.library, self.state
         for rows in self.groups:
             mine = first if len(self.groups) == 1 else first[rows.span]
@@ -219,8 +288,6 @@ class Driver:
                     }
             for link in rows.numpy_links:
                 link.stage.restart(state[link.key]["state"], mine.nonzero()[0])
-        if self._counts:
-            self.episodes.begin(first)
         if self._buffers:
             self._restart_buffers(layout.library.to_numpy(first))
 
@@ -250,3 +317,32 @@ def _without(rows: Array, excepted: Array) -> Array:
 
 def _part(values: Array, span: slice | np.ndarray) -> Array:
     return None if values is None else values[span]
+
+
+def _add(returns: np.ndarray, rewards: np.ndarray) -> None:
+    for row in range(len(rewards)):
+        returns[row] += rewards[row]
+
+
+def _count(
+    rewards: np.ndarray,
+    first: np.ndarray,
+    last: np.ndarray,
+    was_over: np.ndarray,
+    clock: int,
+    returns: np.ndarray,
+    starts: np.ndarray,
+    over: np.ndarray,
+    final_returns: np.ndarray,
+    final_lengths: np.ndarray,
+) -> bool:
+    """The kernel of `Episodes.count`. It fills the last three, and returns whether any row is over."""
+    anyone_over = False
+    for row in range(len(rewards)):
+        returns[row] = 0.0 if first[row] else returns[row] + rewards[row]
+        starts[row] = clock if first[row] else starts[row]
+        final_returns[row] = returns[row] if last[row] else 0.0
+        final_lengths[row] = clock - starts[row] if last[row] else 0
+        over[row] = last[row] or (was_over[row] and not first[row])
+        anyone_over |= over[row]
+    return anyone_over

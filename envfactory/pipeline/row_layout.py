@@ -135,6 +135,7 @@ class RowLayout:
         for rows in self.groups:
             rows.link(library, self.runs)
         self.rewarding = self._reward_chains()
+        self.only_reward_chain = self.rewarding[0][0] if len(self.rewarding) == 1 == len(self.groups) else None
         self.chains = [chain for rows in self.groups for chain in (rows.observing, rows.acting)]
         self.chains += [chain for chain, _ in self.rewarding]
         self.links: list[Link] = [link for chain in self.chains for link in chain.links]

@@ -139,6 +139,8 @@ class _ArrayLeaf:
             stacked = np.array(values)
         except (ValueError, TypeError, RuntimeError):  # tensors, or rows that differ in shape: take them one by one
             stacked = np.concatenate([self.read_one(value) for value in values])
+        if stacked.dtype is self._dtype and stacked.shape[1:] == self._shape:
+            return stacked
         return self.read(stacked, len(values))
 
     def row(self, batch: Tree, index: int) -> Tree:

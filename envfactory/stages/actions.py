@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Library, NamedArrays, Tree, all_true
 from envfactory.errors import ConfigError
 from envfactory.spaces.actions import Squashing, within_bounds
 from envfactory.spaces.affine import Affine
@@ -137,7 +137,7 @@ class Smooth(BuiltIn, family="action", name="smooth"):
             name: rows.where(started, state[name] + self.rate * (action - state[name]), action)
             for name, action in zip(self._names, self.selection.pick(values), strict=True)
         }
-        return self.selection.replace(values, sent.values()), sent | {"started": started | ~started}
+        return self.selection.replace(values, sent.values()), sent | {"started": all_true(started)}
 
 
 class DelayAction(Delay, family="action", name="delay"):

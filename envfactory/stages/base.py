@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -13,9 +13,6 @@ from envfactory.spaces.flat import Columns
 from envfactory.spaces.structure import Space
 from envfactory.stages.params import Declared
 from envfactory.stages.rows import Rows
-
-if TYPE_CHECKING:
-    from envfactory.pipeline.statistics import Statistics
 
 # Family, then type name. A class enters by naming its type: `class Sign(BuiltIn, family="reward", name="sign")`.
 REGISTRY: dict[str, dict[str, Any]] = {"wrapper": {}, "observation": {}, "reward": {}, "action": {}}
@@ -169,10 +166,11 @@ class BuiltIn(Stage):
     has_kernel = False  # has `run_in_place` beside its definition
     layout = tuple[Columns, ...]()  # of a flat output that this stage laid out
 
-    def run_in_place(
-        self, values: Tree, state: NamedArrays, statistics: "Statistics | None", learn: bool, rows: Rows
-    ) -> Tree:
-        """`update` and `forward` in one, on the state of all rows. None leaves this batch to the definition."""
+    def run_in_place(self, values: Tree, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Tree:
+        """`update` and `forward` in one, on the state of all rows and on `Statistics.blocks`.
+
+        None leaves this batch to the definition.
+        """
         raise NotImplementedError
 
     def invert(self, values: Tree) -> Tree:

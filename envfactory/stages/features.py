@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Library, NamedArrays, Tree, all_true
 from envfactory.errors import ConfigError, RowError
 from envfactory.spaces.flat import Columns, Flattener
 from envfactory.spaces.structure import Space, box, describe, dict_space
@@ -155,7 +155,7 @@ class Previous(_Adding, family="observation", name="previous"):
         if self.reward:
             features.append(library.cast(rows.reward[:, None], "float32"))
         features = [library.zero_unless(started, feature) for feature in features]
-        return self.joined(values, features, library), {"started": started | ~started}
+        return self.joined(values, features, library), {"started": all_true(started)}
 
 
 def _action_feature(layout: Sequence[Columns]) -> _Feature:

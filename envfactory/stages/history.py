@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from envfactory import limits
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Library, NamedArrays, Tree, all_true
 from envfactory.errors import ConfigError
 from envfactory.jit import Kernel, helper
 from envfactory.spaces.structure import Space, bounds, dotted, row_bytes, with_bounds
@@ -73,10 +73,11 @@ class Windowed(BuiltIn):
         self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
     ) -> tuple[Tree, NamedArrays]:
         library, started, shown = rows.library, state["started"], []
-        new = {**state, "started": started | ~started}
-        for name, window, batch in zip(self._names, self.windows, self.selection.pick(values), strict=True):
-            new[name] = window.push(library, state[name], started, batch)
-            shown.append(self.show(new[name], state, library))
+        new = {**state, "started": all_true(started)}
+        for place, batch in enumerate(self.selection.pick(values)):
+            name = self._names[place]
+            new[name] = frames = self.windows[place].push(library, state[name], started, batch)
+            shown.append(self.show(frames, state, library))
         return self.selection.replace(values, shown), new
 
 
@@ -131,7 +132,7 @@ class FrameStack(Windowed, family="observation", name="frame_stack"):
         if axis:
             order = (0, *range(2, axis + 2), 1, *range(axis + 2, frames.ndim))
             frames = library.xp.permute_dims(frames, order)
-        return library.xp.reshape(frames, (-1, *shape))
+        return library.reshape(frames, (-1, *shape))
 
 
 class Delay(Windowed, family="observation", name="delay"):

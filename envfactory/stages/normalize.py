@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -166,11 +166,11 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
             y = library.xp.where(is_finite(library, x), y, library.xp.zeros_like(y))
         return self._unpack(values, library.xp.astype(y, library.xp.float32), library), state
 
-    def run_in_place(self, values: Tree, state: NamedArrays, statistics: Any, learn: bool, rows: Rows) -> Tree:
+    def run_in_place(self, values: Tree, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Tree:
         x = ascontiguousarray(values if self._is_vector else as_matrix(rows.library, self.selection.pick(values)))
         out = empty(x.shape, FLOAT32)
         if not self._kernel.call(
-            x, statistics.blocks, learn, self.center, self.scale, self.epsilon, self._clip, self._scratch, out
+            x, blocks, learn, self.center, self.scale, self.epsilon, self._clip, self._scratch, out
         ):
             return None
         return out if self._is_vector else self._unpack(values, out, rows.library)
@@ -255,19 +255,10 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
     def _returns(self, rewards: Array, state: NamedArrays) -> Array:
         return self.gamma * state["return"] + rewards
 
-    def run_in_place(self, values: Array, state: NamedArrays, statistics: Any, learn: bool, rows: Rows) -> Array:
+    def run_in_place(self, values: Array, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Array:
         out = empty(len(values))
         if not self._kernel.call(
-            values,
-            rows.index,
-            state["return"],
-            statistics.blocks,
-            learn,
-            self.gamma,
-            self.epsilon,
-            self._clip,
-            self._scratch,
-            out,
+            values, rows.index, state["return"], blocks, learn, self.gamma, self.epsilon, self._clip, self._scratch, out
         ):
             return None
         return out

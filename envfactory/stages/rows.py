@@ -42,6 +42,7 @@ class Rows:
     ) -> None:
         self.library, self.index, self.num_envs, self.present = library, index, num_envs, present
         self.all_agents = agents
+        self._agents: np.ndarray | None = None
 
     @property
     def xp(self) -> Any:
@@ -49,9 +50,11 @@ class Rows:
 
     @property
     def agent(self) -> Array:
-        if self.library.host:
-            return self.all_agents[self.index]
-        return self.library.constant(self.all_agents)
+        if not self.library.host:
+            return self.library.constant(self.all_agents)
+        if self._agents is None:
+            self._agents = self.all_agents[self.index]
+        return self._agents
 
     def constant(self, values: np.ndarray) -> Array:
         """A NumPy array as one of this batch's library, on its device.

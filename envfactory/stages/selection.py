@@ -64,10 +64,14 @@ class Selection:
             raise ConfigError(f"needs {needs}, but the space here is {describe(space)}. {fix}")
 
     def pick(self, batch: Tree) -> list[Array]:
+        if self.lone:
+            return [batch]
         found = self.nest.split(batch)
         return [found[place] for place in self.places]
 
     def replace(self, batch: Tree, new: Iterable[Tree]) -> Tree:
+        if self.lone:
+            return next(iter(new))
         return self._fill(self.nest.split(batch), new)
 
     def space(self, new: Iterable[Space]) -> Space:
@@ -113,7 +117,7 @@ class Stateless(BuiltIn):
         return self.convert(rows.library, values), state
 
 
-class Leafwise(BuiltIn):
+class Leafwise(Stateless):
     """A stage with no state that maps each leaf it accepts on its own."""
 
     selects_keys = True
@@ -130,15 +134,13 @@ class Leafwise(BuiltIn):
         self.selection = Selection(space, context.keys, self.accepts, self.needs)
         new_leaves, self._maps = zip(*self.selection.each(self.plan), strict=True)
         self.fresh = self.selection.whole
+        if self.selection.lone:
+            self.convert = self._maps[0]  # type: ignore[method-assign]
         return self.selection.space(new_leaves)
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
-        if self.selection.lone:
-            return self._maps[0](rows.library, values), state
+    def convert(self, library: Library, values: Tree) -> Tree:
         pairs = zip(self._maps, self.selection.pick(values), strict=True)
-        return self.selection.replace(values, [convert(rows.library, leaf) for convert, leaf in pairs]), state
+        return self.selection.replace(values, [convert(library, leaf) for convert, leaf in pairs])
 
 
 class HoldWithin(Stateless):

@@ -35,14 +35,14 @@ class Flatten(Stateless, family="observation", name="flatten"):
         if not self._flatten.width:
             raise ConfigError(f"nothing is left of {describe(space)} with drop={format_value(self.drop)}. Drop less.")
         self.layout = tuple(self._flatten.layout)
-        self._only_casts = isinstance(space, spaces.Box) and len(space.shape) == 1
-        self.idle = self._only_casts and space.dtype == FLOAT32
+        self.convert = self._flatten.apply  # type: ignore[method-assign, assignment]
+        if isinstance(space, spaces.Box) and len(space.shape) == 1:
+            self.idle, self.convert = space.dtype == FLOAT32, _as_float32  # type: ignore[method-assign]
         return self._flatten.space
 
-    def convert(self, library: Library, values: Tree) -> Tree:
-        if self._only_casts and library.host:
-            return values.astype(FLOAT32)
-        return self._flatten.apply(library, values)
+
+def _as_float32(library: Library, values: Array) -> Array:
+    return values.astype(FLOAT32) if library.host else library.cast(values, "float32")
 
 
 class Select(Stateless, family="observation", name="select"):

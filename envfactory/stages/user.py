@@ -1,7 +1,6 @@
 """Holding a user's own stage to the promises that ours keep by construction."""
 
 import copy
-from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
@@ -13,9 +12,6 @@ from envfactory.spaces.structure import Space, is_array
 from envfactory.stages.base import BuiltIn, Context, Stage
 from envfactory.stages.normalize import finite_rows
 from envfactory.stages.rows import Rows
-
-if TYPE_CHECKING:
-    from envfactory.pipeline.statistics import Statistics
 
 
 def guard(stage: Stage, acts: bool) -> BuiltIn:
@@ -120,9 +116,7 @@ class NumpyStage(_Guard):
         if state is not None and len(index):
             self.stage.restart(state, index)
 
-    def run_in_place(
-        self, values: Tree, state: NamedArrays, statistics: "Statistics | None", learn: bool, rows: Rows
-    ) -> Tree:
+    def run_in_place(self, values: Tree, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Tree:
         indexed = _IndexedRows(rows.library, rows.index, rows.all_agents, rows.num_envs)
         result = self.stage.apply(self._source.copy(values), indexed, state["state"])
         return self._target.copy(self._target.read(result, len(rows.index)))

@@ -113,12 +113,13 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         if self._episodes.over is not None:
             playing = set(self.agents)
             actions = {agent: action for agent, action in actions.items() if agent in playing}
-        batches = [_batch(rows.actions, rows.agents, actions) for rows in self._driver.groups]
+        groups = self._driver.groups
+        batches = [_batch(rows.actions, rows.agents, actions) for rows in groups]
         self._ready = self._actions_can_be_retried
         sent: ByAgent = {}
         acting = None if len(actions) == len(self._everyone) else self._mask(actions)
-        for rows, batch in zip(self._driver.groups, batches, strict=True):
-            batch = self._driver.act(rows, batch, None if acting is None else acting[rows.span])
+        for place, rows in enumerate(groups):
+            batch = self._driver.act(rows, batches[place], None if acting is None else acting[rows.span])
             sent.update(zip(rows.agents, rows.raw_actions.rows(batch, rows.count), strict=True))
         return sent if acting is None else {agent: sent[agent] for agent in actions}
 
@@ -134,8 +135,8 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
     def _by_agent(self, shown: list[Tree], observations: ByAgent, present: list[Any]) -> ByAgent:
         """Entries for agents that have left are dropped. Others, such as "common", are not ours to change."""
         seen = dict(observations)
-        for rows, batch in zip(self._driver.groups, shown, strict=True):
-            seen.update(zip(rows.agents, rows.observations.rows(batch, rows.count), strict=True))
+        for place, rows in enumerate(self._driver.groups):
+            seen.update(zip(rows.agents, rows.observations.rows(shown[place], rows.count), strict=True))
         if len(present) == len(observations) == len(seen) == len(self._everyone):
             return seen
         kept = set(present)

@@ -110,7 +110,7 @@ class MultiAgentVectorEnv(VectorAdapter):
         restarted = np.tile(infos.get("_final_info", np.zeros(self._count, bool)), len(self._spans))
         for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info", {}))):
             for agent, span in self._spans.items() if rows.any() else ():
-                own = Ended(rows[span], ended.returns[span], ended.lengths[span])
+                own = Ended(rows, ended.returns, ended.lengths).part(span)
                 recorder.add_batch(agent, source[agent], own, self._driver.layout.library, moment)
 
     def _playing_rows(self) -> np.ndarray:
@@ -205,7 +205,7 @@ class MultiAgentVectorEnv(VectorAdapter):
                 rows.group.mask_moves(infos[agent], (self._count,))
         for agent, span in self._spans.items():
             if ended and ended.rows[span].any():
-                infos[agent] |= self._episode_info(ended, span)
+                infos[agent] |= self._episode_info(ended.part(span))
         if self._raw_info:
             for agent, raw in self._by_agent(self._raw(observations), "raw_observations").items():
                 infos[agent]["raw_obs"] = raw

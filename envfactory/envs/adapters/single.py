@@ -24,7 +24,7 @@ class SingleEnv(Adapter, gym.Wrapper):
         gym.Wrapper.__init__(self, env)
         self._attach(config, plan)
         self.observation_space, self.action_space = self.pipeline.observation_space, self.pipeline.action_space
-        self._rows, self._reward, self._row = self._driver.groups[0], np.zeros(1), np.ones(1, bool)
+        self._rows, self._row = self._driver.groups[0], np.ones(1, bool)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Tree, dict[str, Any]]:
         observation, info = answers.reset(self.env, seed=self._seeds(seed), options=options)
@@ -53,27 +53,32 @@ class SingleEnv(Adapter, gym.Wrapper):
             raise
         self._ready = False
 
-        self._reward[0] = reward = reward if type(reward) is float else answers.read_reward(reward)
+        if type(reward) is not float:
+            reward = answers.read_reward(reward)
         info = {} if type(info) is dict and not info else owned(answers.read_info(info))
+        raw = rows.raw_observations.read_one(observation)
+        if terminated or truncated or self._info_keys:
+            shown, paid = self._step_with_info(raw, reward, bool(terminated or truncated), info)
+        else:
+            shown, paid = driver.step_one(raw, reward)
+        if self._raw_info:
+            info["raw_obs"], info["raw_reward"] = copy.deepcopy(observation), reward
+        self._ready = True
+        return rows.observations.first(shown), paid, bool(terminated), bool(truncated), info
+
+    def _step_with_info(self, raw: Tree, reward: float, done: bool, info: dict[str, Any]) -> tuple[Tree, float]:
         boundaries = None
-        if terminated or truncated:
+        if done:
             boundaries = Boundaries(last=self._row, goes_on=self._row if info.get(LIFE_LOST) else None)
-        [shown], rewards, ended = driver.step(
-            [rows.raw_observations.read_one(observation)],
-            self._reward,
-            boundaries,
-            info_columns([info], self._info_keys),
-        )
+        columns = info_columns([info], self._info_keys)
+        [shown], rewards, ended = self._driver.step([raw], np.array([reward]), boundaries, columns)
         if ended:
             earned, length = ended.returns.item(), ended.lengths.item()
             if self._recorder:
                 self._recorder.add(SOLE_AGENT, info, earned, length)
             if self._episode_key:
                 info[self._episode_key] = {"r": earned, "l": length}
-        if self._raw_info:
-            info["raw_obs"], info["raw_reward"] = copy.deepcopy(observation), reward
-        self._ready = True
-        return rows.observations.first(shown), rewards.item(), bool(terminated), bool(truncated), info
+        return shown, rewards.item()
 
     @property
     def spec(self) -> EnvSpec | None:

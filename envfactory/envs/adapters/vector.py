@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from numpy import array, asarray, zeros
+from numpy import asarray, zeros
 
 from envfactory.arrays import Array, NamedArrays, Tree
 from envfactory.config.settings import Config
@@ -24,6 +24,7 @@ class SingleAgentVectorEnv(VectorAdapter):
     def __init__(self, env: VectorEnv, config: Config, plan: Plan) -> None:
         super().__init__(env, config, plan, plan.groups[0].observation_space, plan.groups[0].action_space)
         self._rows, self._library = self._driver.groups[0], self._driver.layout.library
+        self._shape, self._uses_info = (self._count,), bool(self._info_keys) or self._raw_info
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
         observations, info, envs = self._reset_envs(seed, options)
@@ -46,7 +47,7 @@ class SingleAgentVectorEnv(VectorAdapter):
         rows, count, filler = self._rows, self._count, self._episodes.over
         if not self._ready:
             self._require_ready()
-        if filler is not None:
+        if filler is not None and self._autoreset == "disabled":
             self._refuse_ended(filler)
         actions = rows.actions.read(actions, count)
         self._ready = self._actions_can_be_retried
@@ -59,18 +60,19 @@ class SingleAgentVectorEnv(VectorAdapter):
             raise
 
         raw, raw_rewards = rows.raw_observations.read(observations, count), asarray(raw_rewards, FLOAT64, "C")
-        terminated, truncated = array(terminated, BOOL), array(truncated, BOOL)
-        if not raw_rewards.shape == terminated.shape == truncated.shape == (count,):
+        terminated, truncated = asarray(terminated, BOOL).copy(), asarray(truncated, BOOL).copy()
+        if not raw_rewards.shape == terminated.shape == truncated.shape == self._shape:
             raise DataError(f"the env must give {count} rewards and flags, but its rewards are {raw_rewards.shape}")
-        if filler is None:
-            info = {**info, "filler": zeros(count, BOOL), "_filler": zeros(count, BOOL)}
+        was_filler = zeros(count, BOOL) if filler is None else filler.copy()
+        info = {**info, "filler": was_filler, "_filler": was_filler}
+        if 1 in terminated.tobytes() or 1 in truncated.tobytes():  # a tenth of the cost of `any`
+            shown, rewards = self._advance(raw, raw_rewards, filler, terminated | truncated, info)
+        elif filler is not None or self._uses_info:
+            shown, rewards = self._advance(raw, raw_rewards, filler, None, info)
         else:
-            info = {**info, "filler": filler.copy(), "_filler": filler.copy()}
-        done = None
-        if self._library.any(terminated) or self._library.any(truncated):
-            done = terminated | truncated
-        shown, rewards = self._advance(raw, raw_rewards, filler, done, info)
-        self._shown[0] = rows.observations.copy(shown)
+            shown, rewards = self._driver.step_all(raw, raw_rewards)
+        if self.resets_partly:
+            self._shown[0] = rows.observations.copy(shown)
         self._ready = True
         return rows.observations.export(shown), rewards, terminated, truncated, info
 
@@ -81,7 +83,7 @@ class SingleAgentVectorEnv(VectorAdapter):
         else:
             boundaries = None
             if filler is not None or done is not None:
-                last = done if filler is None or done is None else done & ~filler
+                last = done if filler is None or done is None else done > filler
                 boundaries = Boundaries(filler, last, self._lives_lost(info))
             columns = self._info_columns(info) if self._info_keys else {}
             [shown], rewards, ended = self._driver.step([raw], raw_rewards, boundaries, columns)

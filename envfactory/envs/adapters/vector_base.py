@@ -106,13 +106,12 @@ class VectorAdapter(Adapter, VectorWrapper):
         pairs = zip(nest.split(new), nest.split(batch), strict=True)
         return nest.join([library.where(rows, chosen, otherwise) for chosen, otherwise in pairs])
 
-    def _episode_info(self, ended: Ended, span: slice = slice(None)) -> dict[str, Tree]:
+    def _episode_info(self, ended: Ended) -> dict[str, Tree]:
         """In the layout of Gymnasium's vector envs."""
         if not (key := self._episode_key):
             return {}
-        own, rows = self._driver.layout.library.copy, ended.rows[span]
-        episode = {"r": own(ended.returns[span]), "l": own(ended.lengths[span]), "_r": own(rows), "_l": own(rows)}
-        return {key: episode, f"_{key}": own(rows)}
+        rows = self._driver.layout.library.copy(ended.rows)
+        return {key: {"r": ended.returns, "l": ended.lengths, "_r": rows, "_l": rows}, f"_{key}": rows}
 
 
 def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> NamedArrays:
