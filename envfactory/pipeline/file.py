@@ -87,7 +87,7 @@ class Stored:
         if self.targets and not trust:
             raise ConfigError(
                 f"{self.path} would import {', '.join(self.targets)}, which can run any code. "
-                "If you trust the file, load it with trust=True."
+                "If you trust the file, load it with trust=True, or --trust in a command."
             )
         with _refusing_damage(self.path), located(self.path):
             plan = Plan(self.blueprint, evaluation=True)

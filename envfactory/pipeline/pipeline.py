@@ -289,7 +289,7 @@ class Pipeline:
         from envfactory.pipeline.export.folder import export
 
         policy_path = Path(policy).expanduser() if policy else None
-        return export(self._plan, *self._one_agent(), not self._only_agent, Path(folder).expanduser(), policy_path)
+        return export(self._plan, *self._one_agent(), Path(folder).expanduser(), policy_path)
 
     def buffer(self, initial: ArrayLike) -> np.ndarray:
         """An array for a policy's recurrent state, in which a row is put back when it starts an episode.

@@ -20,12 +20,10 @@ FORMAT, VERSION = "envfactory.onnx", 1
 _SAMPLED_ROWS = 3
 
 
-def export(
-    plan: Plan, group: Group, agent: Hashable, with_state: bool, folder: Path, policy: Path | None
-) -> list[Path]:
+def export(plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path | None) -> list[Path]:
     """Nothing is written until every graph has been checked."""
     models = _models(plan, group, agent, policy)
-    if with_state and plan.state:
+    if plan.state and group is not plan.state:
         models["state_filters.onnx"] = _models(plan, plan.state, STATE, None)["observation.onnx"]
     for name, model in models.items():
         write_atomically(folder / name, model.SerializeToString())

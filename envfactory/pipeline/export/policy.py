@@ -78,7 +78,7 @@ def _fits(declared: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _names(port: _Port, path: tuple[object, ...]) -> bool:
-    return dotted(path) in (port.name, port.name.partition(".")[2])
+    return bool(path) and dotted(path) in (port.name, port.name.partition(".")[2])
 
 
 def _place_of(port: _Port, nest: Nest, count: int) -> int:
