@@ -1,12 +1,16 @@
 """What one env takes, every backend takes, and what it refuses, all refuse."""
 
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from counters import ASYNC, BLOCKS, SYNC, Alone, Counter, make
 from gymnasium import spaces
+from tools import assert_same
 
 from envfactory import ConfigError, DataError
+from envfactory.envs.backends.infos import batch, gather
 
 LAYOUTS = {"one": {}, "sync": SYNC, "async": ASYNC, "blocks": BLOCKS, "same_step": BLOCKS | {"autoreset": "same_step"}}
 ODD = 2  # the env that misbehaves in a vector. In `blocks` it is not its worker's last.
@@ -117,6 +121,18 @@ def test_batching_info_changes_no_value(layout):
     for key in NOTES[0]:
         assert info[f"_{key}"].tolist() == [key in given for given in NOTES]
         np.testing.assert_equal(info[key][info[f"_{key}"]].tolist(), [given[key] for given in NOTES if key in given])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.float32(1), np.True_, np.zeros((2, 0)), np.array(["ab"]), np.eye(2, dtype="i2").T, np.array(3)],
+    ids=repr,
+)
+def test_numpy_values_that_are_alike_are_stacked_in_their_dtype(value):
+    blocks = [pickle.loads(pickle.dumps(gather({env: {"key": value}}))) for env in (0, 1)]
+    stacked = batch(blocks, 2)["key"]
+    assert_same(stacked, np.array([value, value]))
+    assert stacked.flags.writeable
 
 
 class Unmakeable(Counter):

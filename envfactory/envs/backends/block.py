@@ -59,14 +59,14 @@ class Block:
 
     def reset(self, requests: Iterable[tuple[int, int | None, dict | None]]) -> Columns:
         """Takes the index, the seed and the options of each env to reset."""
-        infos = []
+        infos = {}
         try:
             for index, seed, options in requests:
                 self._busy[0], row = index, index - self._indices.start
                 observation, info = answers.reset(self.envs[row], seed=seed, options=options)
                 self._write(row, observation)
                 self._waiting.discard(index)
-                infos.append((index, info))
+                infos[index] = info
         except Exception as error:
             self._blame(error)
         return gather(infos)
@@ -76,7 +76,7 @@ class Block:
         observations, all_rewards, all_terminated, all_truncated, _ = self._outputs
         space, waiting, busy, start = self._layout.observation_space, self._waiting, self._busy, self._indices.start
         dtype, shape = (observations.dtype, space.shape) if is_array(space) else (None, None)
-        rewards, infos = [], []
+        rewards, infos = [], {}
         all_terminated.fill(False)
         all_truncated.fill(False)
         try:
@@ -99,7 +99,7 @@ class Block:
                     self._write(row, observation)
                 rewards.append(reward)
                 if info:
-                    infos.append((index, info))
+                    infos[index] = info
         except Exception as error:
             self._blame(error)
         all_rewards[:] = rewards

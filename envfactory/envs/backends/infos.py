@@ -7,6 +7,7 @@ dict, which has for each key an array over the envs, and under `_key` a mask of 
 import copy
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from numpy import ndarray
 
 FINAL_OBS, FINAL_INFO = "final_obs", "final_info"
 
-# For each key, the envs that gave it and their values: an array if these are alike, `Columns` if dicts, else a list.
+# For each key, the envs that gave it and their values: `Columns` if these are dicts, and otherwise a list. But
+# NumPy values that are alike are `((dtype, shape), bytes)`, which pickles ten times faster than their array.
 Columns = dict[Any, tuple[list[int], Any]]
 
 _NUMPY_SCALARS = (np.number, np.bool_)
+_PYTHON_NUMBERS = {bool, int, float}
 _NUMBERS = (int, float, *_NUMPY_SCALARS)
 _EXACT_IN_A_FLOAT = 2**53
 
@@ -31,53 +34,54 @@ def owned(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, ndarray | set | deque | bytearray) else value
 
 
-def gather(infos: Iterable[tuple[int, dict]]) -> Columns:
-    """Takes each env's index and info, in order."""
-    columns: Columns = {}
-    for index, info in infos:
+def gather(infos: dict[int, dict]) -> Columns:
+    """Takes the info of each env by its index, in order."""
+    if len(shapes := set(map(tuple, infos.values()))) == 1:  # all have the same keys, as in most steps
+        indices, columns = list(infos), zip(*map(dict.values, infos.values()), strict=True)
+        return {key: (indices, _packed(key, indices, values)) for key, values in zip(*shapes, columns, strict=True)}
+    by_key: dict[Any, dict[int, Any]] = {}
+    for index, info in infos.items():
         for key, value in info.items():
-            column = columns.get(key)
-            if column is None:
-                columns[key] = [index], [value]
-            else:
-                column[0].append(index)
-                column[1].append(value)
-    for key, (indices, values) in columns.items():
-        if key != FINAL_OBS:
-            columns[key] = indices, _packed(indices, values)
-    return columns
+            by_key.setdefault(key, {})[index] = value
+    return {key: (list(given), _packed(key, given, list(given.values()))) for key, given in by_key.items()}
 
 
-def _packed(indices: list[int], values: list[Any]) -> Any:
-    kind, *others = set(map(type, values))
-    if not others and issubclass(kind, _NUMPY_SCALARS):
-        return np.array(values, kind)
-    if not others and kind is ndarray and values[0].dtype != object and _alike(values):
-        return np.array(values)
+def _packed(key: Any, indices: Iterable[int], values: Sequence[Any]) -> Any:
+    kinds, first = set(map(type, values)), values[0]
+    if key == FINAL_OBS or kinds <= _PYTHON_NUMBERS:
+        return list(values)
+    if len(kinds) == 1 and (isinstance(first, _NUMPY_SCALARS) or (type(first) is ndarray and _alike(values))):
+        array = np.array(values, first.dtype.type)
+        return (array.dtype.str, first.shape), array.tobytes()
     if all(isinstance(value, dict) for value in values):
-        return gather(zip(indices, values, strict=True))
-    return values
+        return gather(dict(zip(indices, map(dict, values), strict=True)))
+    return list(values)
 
 
-def _alike(arrays: Sequence[ndarray], axis: int = 0) -> bool:
-    return len({(array.dtype, array.shape[axis:]) for array in arrays}) == 1
+def _alike(arrays: Sequence[ndarray]) -> bool:
+    return arrays[0].dtype.kind in "biufcmMSU" and len({(array.dtype, array.shape) for array in arrays}) == 1
 
 
 def batch(blocks: Sequence[Columns], count: int) -> dict[Any, Any]:
     """The info of `count` envs, from the columns of their blocks in order. It shares no array with an env."""
-    parts: dict[Any, list[tuple[list[int], Any]]] = {}
+    parts: dict[Any, tuple[list[list[int]], list[Any]]] = {}
     for columns in blocks:
-        for key, column in columns.items():
-            parts.setdefault(key, []).append(column)
+        for key, (indices, values) in columns.items():
+            if key in parts:
+                parts[key][0].append(indices)
+                parts[key][1].append(values)
+            else:
+                parts[key] = [indices], [values]
     info: dict[Any, Any] = {}
-    for key, found in parts.items():
-        indices = found[0][0] if len(found) == 1 else [index for some, _ in found for index in some]
-        values = _joined(found, count, key == FINAL_OBS)
-        if len(indices) == count:
-            mask = np.empty(count, bool)
-            mask.fill(True)
-        else:
-            mask = np.zeros(count, bool)
+    for key, (givers, packed) in parts.items():
+        given = sum(map(len, givers))
+        values = _stacked(packed, given) if type(packed[0]) is tuple else None
+        if values is None:
+            values = _joined(givers, packed, count, key == FINAL_OBS)
+        mask = np.empty(count, bool)
+        mask.fill(given == count)
+        if given < count:
+            indices = list(chain(*givers))
             mask[indices] = True
             values = values if type(values) is dict else _scattered(values, indices, count)
         info[key] = values
@@ -85,24 +89,31 @@ def batch(blocks: Sequence[Columns], count: int) -> dict[Any, Any]:
     return info
 
 
-def _joined(parts: list[tuple[list[int], Any]], count: int, as_objects: bool) -> Any:
+def _stacked(packed: list[Any], count: int) -> ndarray | None:
+    """The array of `count` NumPy values, if those of all these blocks are alike."""
+    form, data = packed[0][0], bytearray()
+    for part in packed:
+        if type(part) is not tuple or part[0] != form:
+            return None
+        data += part[1]
+    return ndarray((count, *form[1]), form[0], data)
+
+
+def _joined(givers: list[list[int]], packed: list[Any], count: int, as_objects: bool) -> Any:
     """One key's values from all blocks, as an array or a batched dict."""
-    packed = [values for _, values in parts]
-    if len(packed) == 1 and type(packed[0]) is ndarray:
-        return packed[0]
     kinds = set(map(type, packed))
     if kinds == {dict}:
         return batch(packed, count)
-    if kinds == {ndarray} and _alike(packed, 1):
-        return np.concatenate(packed)
-    values = [value for part in parts for value in _unpacked(*part)]
+    values = list(chain(*(packed if kinds == {list} else map(_unpacked, givers, packed))))
     numbers = None if as_objects else _as_numbers(values)
     return np.fromiter(map(owned, values), object, len(values)) if numbers is None else numbers
 
 
 def _unpacked(indices: list[int], values: Any) -> Iterable[Any]:
-    if type(values) is not dict:
+    if type(values) is list:
         return values
+    if type(values) is tuple:
+        return _stacked([values], len(indices))  # type: ignore[return-value]
     infos: dict[int, dict] = {index: {} for index in indices}
     for key, column in values.items():
         for index, value in zip(column[0], _unpacked(*column), strict=True):
@@ -113,7 +124,7 @@ def _unpacked(indices: list[int], values: Any) -> Iterable[Any]:
 def _as_numbers(values: list[Any]) -> ndarray | None:
     """An array whose dtype holds each value exactly, if there is one."""
     kinds = set(map(type, values))
-    if not all(kind is ndarray or issubclass(kind, _NUMBERS) for kind in kinds):
+    if not (kinds <= _PYTHON_NUMBERS or all(kind is ndarray or issubclass(kind, _NUMBERS) for kind in kinds)):
         return None
     if ndarray in kinds and len(set(map(np.shape, values))) > 1:
         return None
