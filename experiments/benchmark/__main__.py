@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import cases, in_sb3, recipes, scaling
+from experiments.benchmark import cases, in_sb3, recipes, scaling, vectors
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -86,6 +86,7 @@ def measure():
         ),
         "versions": ", ".join(f"{name} {version}" for name, version in installed_versions().items()) + ".",
     }
+    tables |= {name: table(*parts) for name, parts in vectors.tables().items()}
     return overhead + whole, tables
 
 
