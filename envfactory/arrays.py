@@ -1,6 +1,7 @@
 """The array library that stages run on, and the little that the array API standard leaves to each."""
 
 import functools
+import sys
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ Tree: TypeAlias = Any  # an array, or dicts and tuples of them
 NamedArrays: TypeAlias = dict[str, Array]
 
 _MOST_CONSTANTS = 1024
+_ZERO = np.array(0.0)
 
 
 def all_true(flags: Array) -> Array:
@@ -108,7 +110,7 @@ class Library:
         """Numbers that a stage worked out when it was set up, on the device. Don't write to the result."""
         if self.xp is np:
             return values
-        if not self.live:  # what a tracer makes must not be kept
+        if self._may_be_tracing():  # what a tracer makes must not be kept
             return self._on_device(values)
         key = values.dtype, values.shape, values.tobytes()
         if key not in self._constants:
@@ -116,6 +118,11 @@ class Library:
                 self._constants.clear()
             self._constants[key] = self.from_numpy(values)
         return self._constants[key]
+
+    def _may_be_tracing(self) -> bool:
+        if self._is_torch and not self.live:
+            return sys.modules["torch"].compiler.is_compiling()
+        return not self.live
 
     def _on_device(self, values: np.ndarray) -> Array:
         if not self._is_torch:
@@ -145,6 +152,8 @@ class Library:
         return self.xp.where(mask, chosen, otherwise)
 
     def zero_unless(self, mask: Array, values: Array) -> Array:
+        if values.dtype == self.real:
+            return self.where(mask, values, self.constant(_ZERO))
         return self.where(mask, values, self.xp.zeros((), dtype=values.dtype, device=self.device))
 
     def any(self, mask: Array) -> bool:

@@ -81,8 +81,11 @@ class Chain:
         self.learn: bool | None = None  # None leaves it to each stage
         last = self.links[-1] if self.links else None
         self._copy: Callable[[Tree], Tree] | None = None  # for an output that may be the input, or part of the state
-        if not (last and last.stage.fresh and last.entry is None):
-            self._copy = target.copy if self.library.host else functools.partial(target.map, self.library.copy)
+        fresh = last and last.stage.fresh and last.entry is None
+        if self.library.host and not fresh:
+            self._copy = target.copy
+        elif last and not fresh:  # on a device, what no stage touches is passed on as it is
+            self._copy = functools.partial(target.map, self.library.copy)
         # The host leaves absent rows out. Elsewhere shapes are fixed, so they are worked on and then ignored.
         self._gathers = self.library.host and not any(link.stage.spans_agents for link in self.links)
 

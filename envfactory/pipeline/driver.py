@@ -15,7 +15,7 @@ from envfactory.pipeline.row_layout import GroupRows, RowLayout
 from envfactory.spaces.nest import BOOL
 
 _NO_INFO: NamedArrays = {}
-_LENGTH = np.dtype(np.int64)
+_LENGTH, _ZERO = np.dtype(np.int64), np.array(0.0)
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class Episodes:
 
     def begin(self, first: Array) -> None:
         rows, library = _without(first, self.resuming), self._library
-        self.returns = library.xp.where(rows, 0.0, self.returns)
+        self.returns = library.xp.where(rows, library.constant(_ZERO), self.returns)
         self.starts = library.xp.where(rows, self.clock, self.starts)
         self.over, self.resuming = self._narrowed(self.over, first), self._narrowed(self.resuming, first)
 
@@ -70,14 +70,17 @@ class Episodes:
         if plain and len(rewards) > 1 and self._library.kernels:  # a lone env can do without Numba
             return self._count_with_kernel(rewards, at.first, at.last)
         library, still = self._library, _either(_either(at.first, at.waiting), at.absent)
-        if at.first is not None:
-            self.begin(at.first)
         self.clock += 1
         if still is None:
             self.returns += rewards
+        elif plain:  # first rows start from nothing in any case, so their step need not be masked
+            self.returns += rewards
+            self.begin(at.first)
         else:
-            self.returns += library.xp.where(paid, rewards, 0.0)
             self.starts += still
+            if at.first is not None:
+                self.begin(at.first)
+            self.returns += library.zero_unless(paid, rewards)
         if at.last is None:
             return None
         self.over, ended = _either(self.over, at.last), _without(at.last, at.goes_on)
@@ -85,7 +88,7 @@ class Episodes:
             self.resuming = _either(self.resuming, self._narrowed(at.last, ended))
             if library.host and not library.any(ended):
                 return None
-        return Ended(ended, library.xp.where(ended, self.returns, 0.0), self.lengths * ended)
+        return Ended(ended, library.zero_unless(ended, self.returns), self.lengths * ended)
 
     def _count_with_kernel(self, rewards: Array, first: Array, last: Array) -> Ended | None:
         count, nobody, ends = len(rewards), self._nobody, last is not None
@@ -283,7 +286,7 @@ class Driver:
                         state[key][name][mine] = value
                 else:
                     state[key] = {
-                        name: library.where(mine, library.constant(initial[name])[None, ...], old)
+                        name: library.where(mine, library.constant(initial[name]), old)
                         for name, old in state[key].items()
                     }
             for link in rows.numpy_links:

@@ -135,7 +135,7 @@ def standardize(
 def scale_rewards(
     rewards: np.ndarray,
     index: np.ndarray,
-    returns: np.ndarray,
+    discounted: np.ndarray,
     blocks: np.ndarray,
     learn: bool,
     gamma: float,
@@ -149,7 +149,8 @@ def scale_rewards(
         return False
     for entry in range(len(index)):
         row = np.uint64(index[entry])
-        out[entry] = returns[row] = gamma * returns[row] + rewards[entry]
+        out[entry] = discounted[row] + rewards[entry]
+        discounted[row] = gamma * out[entry]
     if learn and len(out):
         _learn(out, len(out), blocks, scratch)
     deviation = np.sqrt(blocks[_TOTAL, 2] + epsilon)

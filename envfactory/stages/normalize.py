@@ -233,7 +233,7 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
         return box(-self._clip, self._clip, np.float64, ())
 
     def initial_state(self) -> dict[str, np.ndarray]:
-        return {"return": np.array(0.0)}
+        return {"discounted": np.array(0.0)}  # gamma * G
 
     def memory(self) -> float:
         return 0  # the return only feeds the statistics
@@ -244,21 +244,27 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
         return is_finite(rows.library, values)
 
     def update(self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
-        return self.add(self._returns(values, state), rows.present, statistics, rows.library)
+        return self.add(state["discounted"] + values, rows.present, statistics, rows.library)
 
     def forward(
         self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
     ) -> tuple[Array, NamedArrays]:
         scaled = self.held(self.divide(values, statistics, rows.library), rows.library)
-        return scaled, {"return": self._returns(values, state)}
-
-    def _returns(self, rewards: Array, state: NamedArrays) -> Array:
-        return self.gamma * state["return"] + rewards
+        return scaled, {"discounted": self.gamma * (state["discounted"] + values)}
 
     def run_in_place(self, values: Array, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Array:
         out = empty(len(values))
         if not self._kernel.call(
-            values, rows.index, state["return"], blocks, learn, self.gamma, self.epsilon, self._clip, self._scratch, out
+            values,
+            rows.index,
+            state["discounted"],
+            blocks,
+            learn,
+            self.gamma,
+            self.epsilon,
+            self._clip,
+            self._scratch,
+            out,
         ):
             return None
         return out

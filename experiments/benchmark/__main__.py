@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import cases, in_sb3, recipes, scaling, vectors
+from experiments.benchmark import cases, in_sb3, recipes, scaling, tensors, vectors
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -44,7 +44,7 @@ def plot(results, path):
 def measure():
     overhead = [
         (case, compare(case.make_ours(), case.make_theirs(), 0.07))
-        for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD
+        for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD + tensors.CASES
     ]
     overhead += recipes.measured_once()
     whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END]
@@ -81,6 +81,8 @@ def measure():
             ]
             + recipes.scaling_rows(),
         ),
+        "operators": table(["Path", "Operators", "Reads"], tensors.operator_rows()),
+        "onnx": table(["Stacks", "onnxruntime, µs", "By hand, µs"], tensors.onnx_rows()),
         "start-up": table(
             ["Command", "Seconds", "Ratio"], [[k, f"{v:.2f}", f"{v / bare:.1f}"] for k, v in seconds.items()]
         ),

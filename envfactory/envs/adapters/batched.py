@@ -24,7 +24,10 @@ def lies_on_host(array: Array) -> bool:
 
 
 class BatchedEnv(SingleAgentVectorEnv):
-    """The first observations show the library and the device. On the CPU, arrays are viewed as NumPy's."""
+    """The first observations show the library and the device. On the CPU, arrays are viewed as NumPy's.
+
+    The flags, and the simulator's own entries of `info`, are passed on as they are.
+    """
 
     def __init__(self, env: Batched, config: Config, plan: Plan) -> None:
         super().__init__(env, config, plan)
@@ -48,21 +51,21 @@ class BatchedEnv(SingleAgentVectorEnv):
         observations, raw_rewards, terminated, truncated, given = self.env.step(self._give(actions))
 
         raw, earned = self._take(rows.raw_observations, observations), self._take(REWARDS, raw_rewards)
-        terminated, truncated = (library.copy(self._take(_FLAGS, flags)) for flags in (terminated, truncated))
-        done = terminated | truncated
+        done = self._take(_FLAGS, terminated) | self._take(_FLAGS, truncated)
         anyone_done = library.any(done)  # the one value that a step reads back from a device
-        was_filler = library.xp.zeros_like(done) if filler is None else library.copy(filler)
+        was_filler = library.xp.zeros_like(done) if filler is None else filler
+        self._episodes.over = None  # they all start in this step
         info = {**given, "filler": was_filler, "_filler": was_filler}
         shown, rewards = self._advance(raw, earned, filler, done if anyone_done else None, info)
-        if not anyone_done:
-            self._episodes.over = None
-        self._shown[0] = rows.observations.map(library.copy, shown)
+        self._shown[0] = shown
+        if self._autoreset == "disabled":  # the caller may write to it before a partial reset shows it again
+            self._shown[0] = rows.observations.map(library.copy, shown)
         if "final_observation" in given and "final_obs" in info:
             info["final_observation"] = info["final_obs"]
         info |= {key: self._give(value) for key, value in info.items() if value is not given.get(key)}
         self._ready = True
         rewards = (self._theirs or library).like_float(self._give(rewards), raw_rewards)
-        return self._give(shown), rewards, self._give(terminated), self._give(truncated), info
+        return self._give(shown), rewards, terminated, truncated, info
 
     def _seeds(self, given: Seeds, envs: np.ndarray | None = None) -> Any:
         """Such a simulator has one random stream, and so takes one seed."""

@@ -63,7 +63,7 @@ class SingleAgentVectorEnv(VectorAdapter):
         terminated, truncated = asarray(terminated, BOOL).copy(), asarray(truncated, BOOL).copy()
         if not raw_rewards.shape == terminated.shape == truncated.shape == self._shape:
             raise DataError(f"the env must give {count} rewards and flags, but its rewards are {raw_rewards.shape}")
-        was_filler = zeros(count, BOOL) if filler is None else filler.copy()
+        was_filler = zeros(count, BOOL) if filler is None else filler
         info = {**info, "filler": was_filler, "_filler": was_filler}
         if 1 in terminated.tobytes() or 1 in truncated.tobytes():  # a tenth of the cost of `any`
             shown, rewards = self._advance(raw, raw_rewards, filler, terminated | truncated, info)
@@ -101,7 +101,7 @@ class SingleAgentVectorEnv(VectorAdapter):
 
     def _end_and_restart(self, raw: Tree, raw_rewards: Array, done: Array, info: Info) -> tuple[Tree, Array]:
         """`same_step`: the last observations of the episodes that ended go first, then the new ones' first."""
-        rows, own = self._rows, self._library.copy
+        rows = self._rows
         ending, last = dict(info.get("final_info", {})), self._with_final_observations(raw, done, info)
         columns = self._info_columns(info)
         if ending and self._info_keys:
@@ -109,21 +109,20 @@ class SingleAgentVectorEnv(VectorAdapter):
             columns |= {key: self._library.where(done, final[key], columns[key]) for key in self._info_keys}
         rewards, ended = self._driver.pay(raw_rewards, Boundaries(last=done, goes_on=self._lives_lost(ending)), columns)
         if ended:
-            info |= self._episode_info(ended)
-            ending |= self._episode_info(ended)
+            info |= (report := self._episode_info(ended))
+            ending |= report
             if self._recorder:
                 self._recorder.add_batch(SOLE_AGENT, ending, ended, self._library)
-        info["final_info"], info["_final_info"] = ending, own(done)
+        info["final_info"], info["_final_info"], self._episodes.over = ending, done, None
         if last is None:  # the env does not give them, so one batch has all that there is to see
             self._driver.restart(done)
             [shown] = self._driver.observe([raw])
         else:
             [shown] = self._driver.observe([last])
-            info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), own(done)
+            info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), done
             if self._raw_info:
-                ending |= {"raw_obs": rows.raw_observations.export(last), "_raw_obs": own(done)}
+                ending |= {"raw_obs": rows.raw_observations.export(last), "_raw_obs": done}
             shown = self._replaced(rows.observations, shown, done, self._driver.start([raw], done)[0])
-        self._episodes.over = None
         return shown, rewards
 
     def _with_final_observations(self, raw: Tree, done: Array, info: Info) -> Tree:
