@@ -73,8 +73,7 @@ class EnvPool:
         if not self._channels_first:
             out[index] = observations.reshape(len(index), *out.shape[1:])
         elif jit.available():
-            for env, planes in zip(index.tolist(), observations.reshape(len(index), 3, -1), strict=True):
-                _INTERLEAVE.call(*planes, out[env].ravel())
+            _INTERLEAVE.call(observations.reshape(len(index), 3, -1), index, out.reshape(len(out), -1))
         else:
             out[index] = np.moveaxis(observations, 1, -1)
         return {key: values for key, values in info.items() if key not in _ITS_OWN_INFO}
@@ -83,9 +82,11 @@ class EnvPool:
         self.simulator.close()
 
 
-def _interleave(red: np.ndarray, green: np.ndarray, blue: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(red)):
-        out[3 * i], out[3 * i + 1], out[3 * i + 2] = red[i], green[i], blue[i]
+def _interleave(planes: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    for place in range(len(index)):
+        red, green, blue, pixels = planes[place, 0], planes[place, 1], planes[place, 2], out[index[place]]
+        for i in range(len(red)):
+            pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2] = red[i], green[i], blue[i]
 
 
 _INTERLEAVE = jit.Kernel(_interleave)
