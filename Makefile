@@ -4,8 +4,8 @@ BIN := .venv/bin
 PEERS := gymnasium-robotics pyvers rsl-rl-lib rware tensordict torchrl
 # The newest Python that all our dependencies have wheels for: a version for uv to find, or a path.
 NEWEST_PYTHON ?= 3.14
-# The tests that need no trainer, no Ray and no browser, and what they do need.
-CORE_TESTS := -m "not trial" -k "not _ray_" $(patsubst %,tests/test_%.py,agents cli config contract copies evaluate \
+# The tests that need no trainer and no browser, and what they do need.
+CORE_TESTS := -m "not trial" $(patsubst %,tests/test_%.py,agents cli config contract copies evaluate \
 	faults gymnasium_tools metrics multirun_report pipeline_file properties record recorded_data sharing stages \
 	statistics sweeps vector workers wrappers yaml_files)
 CORE_NEEDS := -e ".[atari,joblib,minari,minigrid,mujoco,multiagent,video]" hypothesis jsonschema psutil pytest-xdist
@@ -27,13 +27,13 @@ test-lowest: .venv/.dev
 	$(BIN)/uv pip compile -q pyproject.toml --extra rllib > /dev/null
 	$(BIN)/uv pip compile -q pyproject.toml --resolution lowest-direct --no-deps > .venv/lowest/bounds.txt
 	$(BIN)/uv pip install -q --python .venv/lowest --constraint .venv/lowest/bounds.txt $(CORE_NEEDS)
-	.venv/lowest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) tests/test_plugin.py
+	.venv/lowest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) tests/test_plugin.py -k "not _ray_"
 
-# Without test_plugin.py, since Hydra 1.3's own @hydra.main fails on Python 3.14.
+# Without the tests in a host app, since Hydra 1.3's own @hydra.main fails on Python 3.14.
 test-newest: .venv/.dev
 	$(BIN)/uv venv -q --clear --python $(NEWEST_PYTHON) .venv/newest
 	$(BIN)/uv pip install -q --python .venv/newest $(CORE_NEEDS)
-	.venv/newest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS)
+	.venv/newest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) -k "not _ray_ and not hosts_hydra_app"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

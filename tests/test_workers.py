@@ -59,9 +59,8 @@ def test_a_failure_is_named_and_leaves_nothing_behind(fault, message, start_meth
 
 
 def test_the_time_out_comes_from_the_config():
-    env = envfactory.make(
-        "env=tapes:Faulty", "env_kwargs.fault=hang", "num_envs=2", "backend=async", "worker_timeout=2"
-    )
+    workers = "num_envs=2", "backend=async", "start_method=fork"  # any other start can take those 2 s itself
+    env = envfactory.make("env=tapes:Faulty", "env_kwargs.fault=hang", *workers, "worker_timeout=2")
     env.reset()
     with pytest.raises(WorkerError, match=r"in 2 s.*worker_timeout"):
         [env.step(STILL) for _ in range(3)]

@@ -121,5 +121,5 @@ class Team(BuiltIn, family="reward", name="team"):
         values = xp.reshape(values, by_env)
         pooled = xp.sum(values, axis=0)
         if self.reduce == "mean":
-            pooled = pooled / xp.clip(xp.sum(xp.reshape(counted, by_env), axis=0), min=1.0)
+            pooled = pooled / xp.clip(xp.sum(xp.reshape(counted, by_env), axis=0), 1.0, None)
         return xp.reshape(xp.zeros_like(values) + pooled, (-1,)), state
