@@ -1,11 +1,16 @@
 """Writes the pages that are derived from the code. Run it with `make docs`."""
 
+import inspect
 import json
+import re
+import textwrap
 from pathlib import Path
 
+import envfactory
 from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options, summary
 from envfactory.config.settings import Evaluation, Settings
+from envfactory.pipeline.functional import Functional
 from envfactory.reference.catalogue import catalogue
 from envfactory.reference.schema import schema
 from envfactory.stages.params import describe_type, format_value, parameters
@@ -56,9 +61,58 @@ def reference():
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def public_objects():
+    """Each public name with what it names, a class's methods after it."""
+    found = {f"envfactory.{name}": getattr(envfactory, name) for name in envfactory.__all__ if name != "spaces"}
+    found |= {"Functional": Functional}
+    found |= {f"envfactory.spaces.{name}": getattr(envfactory.spaces, name) for name in envfactory.spaces.__all__}
+    for name, one in found.items():
+        yield name, one
+        for method, member in vars(one).items() if inspect.isclass(one) else ():
+            member = getattr(member, "fget", getattr(member, "__func__", member))
+            if not method.startswith("_") and inspect.isfunction(member) and member.__doc__:
+                yield f"{one.__name__}.{method}", member
+
+
+def signature(name, function):
+    """As it is written in the source, where the types have their short names."""
+    written = re.search(r"(?s)def \w+(\(.*?\)(?: -> [^\n]*)?):\n", inspect.getsource(function))[1]
+    arguments = re.sub(r"\((self|cls)(, )?", "(", re.sub(r"(?<=\() | (?=\) ->)", "", " ".join(written.split())))
+    return name.rpartition(".")[2] + arguments.replace(",)", ")")
+
+
+def as_markdown(docstring):
+    text, *sections = re.split(r"(?m)^(Args|Attributes|Returns|Examples):\n", docstring)
+    parts = [text.strip()]
+    for title, body in zip(sections[::2], map(textwrap.dedent, sections[1::2]), strict=True):
+        if title == "Examples":
+            parts.append(f"```pycon\n{body.strip()}\n```")
+        elif title == "Returns":
+            parts.append(f"Returns: {body.strip()}")
+        else:
+            parts.append(re.sub(r"(?m)^(\*?\w+):", r"- `\1`:", body.strip()))
+    return parts
+
+
+def python_reference():
+    parts = [
+        "# Python reference",
+        "`make docs` writes this page from the docstrings. In the examples, `np` and `gymnasium` are imported, `env` is "
+        '`envfactory.make("mujoco", "env=Pendulum-v1")` after a few steps, and `episode` is a recording of 10 of them. '
+        "An `Array` is one of NumPy, torch or JAX, and a `Tree` is an array or a nest of dicts and tuples of them.",
+    ]
+    for name, one in public_objects():
+        parts.append(f"## {name}" if name.startswith("envfactory") or inspect.isclass(one) else f"### {name}")
+        if inspect.isfunction(one):
+            parts.append(f"`{signature(name, one)}`")
+        parts += as_markdown(inspect.getdoc(one))
+    return "\n\n".join(parts) + "\n"
+
+
 def pages():
     return {
         DOCS / "reference.md": reference(),
+        DOCS / "python.md": python_reference(),
         DOCS / "schema.json": json.dumps(schema(), separators=(",", ":")) + "\n",
     }
 

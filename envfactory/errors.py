@@ -7,11 +7,23 @@ from contextlib import contextmanager
 
 
 class ConfigError(ValueError):
-    """A config, file or request that can't mean what its author wants. The message gives the fix."""
+    """A config, file or request that can't mean what its author wants. The message gives the fix.
+
+    Examples:
+        >>> envfactory.make("env=CartPole-v1", "num_env=2")
+        Traceback (most recent call last):
+        envfactory.errors.ConfigError: num_env (set to 2) is not a known key. Did you mean num_envs?
+    """
 
 
 class DataError(ValueError):
-    """A value that would silently corrupt results: a NaN, a wrong shape, a category out of range."""
+    """A value that would silently corrupt results: a NaN, a wrong shape, a category out of range.
+
+    Examples:
+        >>> env.pipeline.action([np.nan])
+        Traceback (most recent call last):
+        envfactory.errors.DataError: actions.clip: row 0 is NaN
+    """
 
 
 class RowError(DataError):
@@ -26,7 +38,15 @@ class RowError(DataError):
 
 
 class WorkerError(RuntimeError):
-    """An `async` worker raised, died or timed out."""
+    """An `async` worker raised, died or timed out.
+
+    Attributes:
+        index: Of the env that it was working on, if that is known.
+
+    Examples:
+        >>> envfactory.WorkerError("env 3 did not answer", index=3).index
+        3
+    """
 
     def __init__(self, message: str, index: int | None = None) -> None:
         super().__init__(message)

@@ -20,5 +20,13 @@ def read_config(*arguments: Source) -> Config:
 
 
 def load_config(*arguments: Source) -> DictConfig:
-    """The config that `make` would use with these arguments: checked, in run order, with every default spelt out."""
+    """The config that `make` would use with these arguments: checked, in run order, with every default spelt out.
+
+    Args:
+        arguments: An experiment's name, a YAML path or a mapping, and any overrides.
+
+    Examples:
+        >>> envfactory.load_config("mujoco", "filters.mean_std.clip=5").filters.mean_std.clip
+        5.0
+    """
     return OmegaConf.create(without_blanks(read_config(*arguments).as_mapping()), flags={"allow_objects": True})

@@ -15,13 +15,29 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 ACTION_MASK = "action_mask"
 
 
-def is_composite(space: Space) -> bool:
-    """Whether the space is a Dict or a Tuple."""
+def is_composite(space: spaces.Space) -> bool:
+    """Whether the space is a Dict or a Tuple.
+
+    Args:
+        space: Any space.
+
+    Examples:
+        >>> envfactory.spaces.is_composite(gymnasium.spaces.Discrete(2))
+        False
+    """
     return isinstance(space, spaces.Dict | spaces.Tuple)
 
 
-def struct(space: Space) -> Any:
-    """The space as plain dicts and tuples of leaf spaces."""
+def struct(space: spaces.Space) -> Any:
+    """The space as plain dicts and tuples of leaf spaces.
+
+    Args:
+        space: Any nest of spaces.
+
+    Examples:
+        >>> envfactory.spaces.struct(gymnasium.spaces.Dict(a=gymnasium.spaces.Discrete(3)))
+        {'a': Discrete(3)}
+    """
     if isinstance(space, spaces.Dict):
         return {key: struct(entry) for key, entry in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -29,8 +45,17 @@ def struct(space: Space) -> Any:
     return space
 
 
-def leaves(space: Space) -> list[Space]:
-    """The leaf spaces in dm-tree's order: Dict keys sorted, Tuples as they are."""
+def leaves(space: spaces.Space) -> list[Space]:
+    """The leaf spaces in dm-tree's order: Dict keys sorted, Tuples as they are.
+
+    Args:
+        space: Any nest of spaces.
+
+    Examples:
+        >>> two, three = gymnasium.spaces.Discrete(2), gymnasium.spaces.Discrete(3)
+        >>> envfactory.spaces.leaves(gymnasium.spaces.Dict(b=two, a=three))
+        [Discrete(3), Discrete(2)]
+    """
     return tree.flatten(struct(space))
 
 

@@ -24,7 +24,19 @@ class Blank(str):
 def param(
     doc: str, *, default: Any = MISSING, least: float | None = None, most: float | None = None, infinite: bool = False
 ) -> Any:
-    """A field with its help text and the range that its numbers must lie in."""
+    """Declare a parameter of a stage or a learner, with its help text and the range that its numbers must lie in.
+
+    Args:
+        doc: What it means, in a few words.
+        default: Without one, a config must set it.
+        least: The smallest number allowed.
+        most: The largest.
+        infinite: Whether infinity is allowed.
+
+    Examples:
+        >>> class Fade(envfactory.Stage):
+        ...     rate: float = envfactory.param("how fast", default=0.5, least=0, most=1)
+    """
     return dataclasses.field(default=default, metadata={"doc": doc, "least": least, "most": most, "infinite": infinite})
 
 
