@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 from pathlib import Path
+from types import FunctionType
 
 import envfactory
 from envfactory.config.layers import GROUPS
@@ -43,7 +44,7 @@ def reference():
         if name != "none"
     ]
     parts = [
-        "# Reference",
+        "# Config reference",
         "`make docs` writes this page from the code.",
         "## Settings",
         table(parameters(Settings).values()),
@@ -69,8 +70,8 @@ def public_objects():
     for name, one in found.items():
         yield name, one
         for method, member in vars(one).items() if inspect.isclass(one) else ():
-            member = getattr(member, "fget", getattr(member, "__func__", member))
-            if not method.startswith("_") and inspect.isfunction(member) and member.__doc__:
+            member = getattr(member, "__func__", member)
+            if not method.startswith("_") and isinstance(member, FunctionType | property) and member.__doc__:
                 yield f"{one.__name__}.{method}", member
 
 
@@ -97,7 +98,8 @@ def as_markdown(docstring):
 def python_reference():
     parts = [
         "# Python reference",
-        "`make docs` writes this page from the docstrings. In the examples, `np` and `gymnasium` are imported, `env` is "
+        "`make docs` writes this page from the docstrings.",
+        "In the examples, `np` and `gymnasium` are imported, `env` is "
         '`envfactory.make("mujoco", "env=Pendulum-v1")` after a few steps, and `episode` is a recording of 10 of them. '
         "An `Array` is one of NumPy, torch or JAX, and a `Tree` is an array or a nest of dicts and tuples of them.",
     ]

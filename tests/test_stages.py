@@ -56,6 +56,11 @@ def test_cast_saturates_and_refuses_nan():
         shown({"cast": {"dtype": "uint8"}}, [[np.nan]])
 
 
+@pytest.mark.parametrize("stages", [{"clip": {"low": 0}}, {"cast": {"dtype": "uint64"}}])
+def test_large_whole_numbers_keep_their_digits(stages):
+    assert shown(stages, [[2**61 + 1]], spaces.Box(-(2**62), 2**62, (1,), np.int64)) == [[2**61 + 1]]
+
+
 def test_take_and_select():
     space = spaces.Dict({"a": spaces.Box(0, 9, (3,)), "b": TWO})
     value = {"a": np.float32([4, 5, 6]), "b": 1}

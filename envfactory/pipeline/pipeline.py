@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import IO, Any, Self, overload
 
 import numpy as np
 from gymnasium import spaces
@@ -26,7 +26,6 @@ from envfactory.pipeline.statistics import Ledger, Statistics, latest
 from envfactory.stages.params import Parameter
 from envfactory.stages.stack import read_stacks, step_limit
 
-Arrays = dict[str, np.ndarray]
 ROWS = "rows"  # among an env's drivers, that of its agents. The other is under STATE.
 
 
@@ -84,7 +83,7 @@ class Pipeline:
         return cls(plan)
 
     @classmethod
-    def load(cls, path: file.File, trust: bool = False) -> Self:
+    def load(cls, path: str | os.PathLike[str] | IO[bytes], trust: bool = False) -> Self:
         """Load a saved pipeline. It is frozen, and leaves out the stages that run only in training.
 
         Args:
@@ -101,7 +100,7 @@ class Pipeline:
         pipeline.freeze()
         return pipeline
 
-    def save(self, path: file.File) -> None:
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write the stages, spaces and statistics as one safetensors file.
 
         Args:
@@ -198,7 +197,7 @@ class Pipeline:
         for bound in self._stages:
             bound.learning = True
 
-    def state_dict(self) -> Arrays:
+    def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the statistics, every row's history, the random streams and the running episodes' totals.
 
         The simulator's own state is not in it.
@@ -383,7 +382,7 @@ class Pipeline:
         """
         return offline.run_transitions(self._frozen_replay, obs, reward)
 
-    def delta(self) -> Arrays:
+    def delta(self) -> dict[str, np.ndarray]:
         """What this pipeline itself has seen, as a few plain arrays, for another's `merge`.
 
         Each delta includes the earlier ones, so deltas may be repeated, lost or reordered on the way.
@@ -393,7 +392,7 @@ class Pipeline:
         """
         return self._packed({key: statistics.own() for key, statistics in self._statistics.items()})
 
-    def merge(self, *deltas: Mapping[str, np.ndarray]) -> Arrays:
+    def merge(self, *deltas: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Take in other pipelines' samples, counting each once.
 
         Args:
@@ -421,7 +420,7 @@ class Pipeline:
             statistics.merge(ledger)
         return self._packed({key: statistics.snapshot()[1] for key, statistics in self._statistics.items()})
 
-    def _packed(self, ledgers: Mapping[str, Ledger]) -> Arrays:
+    def _packed(self, ledgers: Mapping[str, Ledger]) -> dict[str, np.ndarray]:
         arrays = {"pipeline": fingerprint(self._outline)}
         for key, statistics in self._statistics.items():
             arrays |= statistics.pack(key, ledgers[key])
