@@ -111,7 +111,8 @@ class Block:
         if self._layout.autoreset is not AutoresetMode.SAME_STEP:
             return observation, info
         # Copied first, since an env that reuses its buffers overwrites them in `reset`.
-        last = copy.deepcopy(self._observations.first(self._observations.read_one(observation)))
+        last = self._observations.first(self._observations.read_one(observation))
+        last = last.copy() if type(last) is ndarray else copy.deepcopy(last)
         final = {FINAL_OBS: last, FINAL_INFO: owned(info)}
         observation, info = answers.reset(env)
         return observation, info | final

@@ -5,7 +5,7 @@ dict, which has for each key an array over the envs, and under `_key` a mask of 
 """
 
 import copy
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -22,16 +22,19 @@ Columns = dict[Any, tuple[list[int], Any]]
 _NUMPY_SCALARS = (np.number, np.bool_)
 _PYTHON_NUMBERS = {bool, int, float}
 _NUMBERS = (int, float, *_NUMPY_SCALARS)
+_CONTAINERS = (ndarray, set, deque, bytearray)
 _EXACT_IN_A_FLOAT = 2**53
 
 
 def owned(value: Any) -> Any:
     """A copy of arrays and containers, which an env may go on changing. A handle to anything else stays one."""
+    if isinstance(value, _NUMBERS):
+        return value
     if type(value) is dict:
         return {key: owned(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(owned, value))
-    return copy.copy(value) if isinstance(value, ndarray | set | deque | bytearray) else value
+    return copy.copy(value) if isinstance(value, _CONTAINERS) else value
 
 
 def gather(infos: dict[int, dict]) -> Columns:
@@ -39,10 +42,10 @@ def gather(infos: dict[int, dict]) -> Columns:
     if len(shapes := set(map(tuple, infos.values()))) == 1:  # all have the same keys, as in most steps
         indices, columns = list(infos), zip(*map(dict.values, infos.values()), strict=True)
         return {key: (indices, _packed(key, indices, values)) for key, values in zip(*shapes, columns, strict=True)}
-    by_key: dict[Any, dict[int, Any]] = {}
+    by_key: dict[Any, dict[int, Any]] = defaultdict(dict)
     for index, info in infos.items():
         for key, value in info.items():
-            by_key.setdefault(key, {})[index] = value
+            by_key[key][index] = value
     return {key: (list(given), _packed(key, given, list(given.values()))) for key, given in by_key.items()}
 
 
@@ -73,19 +76,18 @@ def batch(blocks: Sequence[Columns], count: int) -> dict[Any, Any]:
             else:
                 parts[key] = [indices], [values]
     info: dict[Any, Any] = {}
+    masked = None
     for key, (givers, packed) in parts.items():
-        given = sum(map(len, givers))
+        if givers != masked:  # neighbouring keys mostly come from the same envs
+            masked, given, mask = givers, sum(map(len, givers)), np.zeros(count, bool)
+            mask[slice(None) if given == count else list(chain(*givers))] = True
         values = _stacked(packed, given) if type(packed[0]) is tuple else None
         if values is None:
             values = _joined(givers, packed, count, key == FINAL_OBS)
-        mask = np.empty(count, bool)
-        mask.fill(given == count)
-        if given < count:
-            indices = list(chain(*givers))
-            mask[indices] = True
-            values = values if type(values) is dict else _scattered(values, indices, count)
+        if given < count and type(values) is not dict:
+            values = _scattered(values, mask)
         info[key] = values
-        info.setdefault(f"_{key}", mask)
+        info.setdefault(f"_{key}", mask.copy())
     return info
 
 
@@ -141,8 +143,8 @@ def _as_numbers(values: list[Any]) -> ndarray | None:
     return array
 
 
-def _scattered(values: ndarray, indices: list[int], count: int) -> ndarray:
-    shape = (count, *values.shape[1:])
-    array = np.full(shape, None, object) if values.dtype == object else np.zeros(shape, values.dtype)
-    array[indices] = values
+def _scattered(values: ndarray, mask: ndarray) -> ndarray:
+    new = np.empty if values.dtype.hasobject else np.zeros  # an empty array of objects holds None
+    array = new(mask.shape + values.shape[1:], values.dtype)
+    array[mask] = values
     return array
