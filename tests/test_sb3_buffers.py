@@ -52,6 +52,7 @@ def sample(model, size=64):
         ((*SHORT_PENDULUM, "connectors=stacked", "rewards.scale.factor=2"), ["filters.mean_std={}"]),
         (["env=trainer_envs:Sights"], ["filters.mean_std={keys:[place],clip:1}"]),
         (["env=trainer_envs:Sights", "connectors.select.keep=[picture]"], []),
+        (["env=FrozenLake-v1"], []),
         (["env=tapes:ParallelTapes"], ["filters.mean_std.clip=0.5", "filters.symlog={}"]),
     ],
 )

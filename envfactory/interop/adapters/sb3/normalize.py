@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
@@ -66,6 +67,8 @@ class Sb3Normalize(VecNormalize):
         return self._shown, self._given if self.norm_reward else self.get_original_reward(), done, infos
 
     def get_original_obs(self) -> Tree:
+        if isinstance(self.observation_space, spaces.Discrete) and not self._seen:
+            return self._shown[:, None].copy()  # SB3 indexes a second axis, which its buffer has too
         if not self._seen:
             return self._channels_first(self._nest.copy(self._shown))
         return self._as_buffered(self._seen.latest, self.venv.playing)
