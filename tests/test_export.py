@@ -63,13 +63,38 @@ def test_nests_are_matched_by_name_and_unused_inputs_are_left_out():
         ({"x": [3]}, {"y": [3]}, FORCE, r"input is x \(float32\[free, 3\]\), but each row shows float32\[2\]"),
         ({"x": [2]}, {"y": [2]}, spaces.Box(0, 1, (3,)), r"output is y .* acts in float32\[3\]"),
         ({"x": [2]}, {"y": [2]}, spaces.Discrete(2), "argmax"),
-        ({"x": [2], "hidden": [8]}, {"y": [2]}, FORCE, "gives only observation"),
+        ({"x": [2], "hidden": [8]}, {"y": [2]}, FORCE, r"hidden .* gives only observation\. If it is recurrent"),
     ],
 )
 def test_a_policy_that_does_not_fit_is_refused(inputs, outputs, actions, message):
     with pytest.raises(ConfigError, match=f"the policy p.onnx: .*{message}"):
         Pipeline.from_config({}, VECTOR, actions).export("out", write_policy(inputs, outputs))
     assert not Path("out").exists()
+
+
+def test_floats_are_not_cut_to_fit_a_policy_for_pixels():
+    write_policy({"x": [2]}, {"y": [2]}, kind=TensorProto.UINT8)
+    with pytest.raises(ConfigError, match=r"uint8.* would cut the fractions off float32"):
+        Pipeline.from_config({}, VECTOR, FORCE).export("out", "p.onnx")
+
+
+def test_a_controller_of_an_earlier_export_is_pointed_out():
+    pipeline = Pipeline.from_config({}, VECTOR, FORCE)
+    pipeline.export("out", write_policy({"x": [2]}, {"y": [2]}))
+    with pytest.warns(UserWarning, match=r"controller\.onnx is left from an earlier export"):
+        pipeline.export("out")
+
+
+def test_keys_that_a_graph_could_not_tell_apart_are_refused():
+    space = spaces.Dict({"arm.angle": VECTOR, "arm": spaces.Dict(angle=VECTOR)})
+    with pytest.raises(ConfigError, match=r"both be called observation\.arm\.angle"):
+        Pipeline.from_config({}, space, FORCE).export("out")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_float16_is_exported_without_a_warning():
+    Pipeline.from_config({}, spaces.Box(-1, 1, (2,), np.float16), FORCE).export("out")
+    assert Graph("out/observation.onnx").inputs["observation"].type == "tensor(float16)"
 
 
 def test_a_policy_file_that_is_no_model_is_refused():

@@ -151,6 +151,21 @@ def test_batches_that_do_not_fit_are_refused():
         f.act(f.init(ROWS), action[:, :1])
     with pytest.raises(DataError, match="not an array"):
         f.observe(f.init(ROWS), raw, reward, first.tolist())
+    with pytest.raises(DataError, match="None is not an array"):
+        f.observe(f.init(ROWS), raw, None, first)
+
+
+def test_a_state_for_other_rows_or_another_library_is_refused():
+    f = pipeline().functional()
+    raw, reward, first, action = tree.map_structure(lambda x: torch.as_tensor(x[0]), tape())
+    with pytest.raises(DataError, match="state from init has 1 rows, but first has 5"):
+        f.observe(f.init(1, like=first), raw, reward, first)
+    with pytest.raises(DataError, match="state from init has 1 rows, but the action has 5"):
+        f.act(f.init(1, like=first), action)
+    with pytest.raises(DataError, match="state from init is on numpy, but first is on cpu"):
+        f.observe(f.init(ROWS), raw, reward, first)
+    with pytest.raises(DataError, match="reward is on cpu, but first is on numpy"):
+        f.observe(f.init(ROWS), raw, reward, first.numpy())
 
 
 def test_a_stage_for_numpy_alone_is_named():

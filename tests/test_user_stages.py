@@ -100,3 +100,40 @@ def test_mistakes_in_a_stage_are_named():
         Pipeline.from_config({"filters": {"mine": {"_target_": f"{__name__}.ForgetsItsState"}}}, LINE, LINE).reset([0])
     with pytest.raises(ConfigError, match="CannotMerge has no merge"):
         Pipeline.from_config({"filters": {"mine": {"_target_": f"{__name__}.CannotMerge"}}}, LINE, LINE)
+
+
+class StartsFromAWholeZero(envfactory.Stage):
+    def initial_state(self):
+        return {"total": 0}
+
+    def forward(self, values, state, statistics, rows):
+        return values, {"total": state["total"] + values[:, 0]}
+
+
+class KeepsTheRowsInItsStatistics(CannotMerge):
+    def initial_statistics(self):
+        return {"last": np.zeros(1)}
+
+    def update(self, values, state, statistics, rows):
+        return {"last": values}
+
+    def merge(self, one, other):
+        return other
+
+
+class LacksAComma(StartsFromAWholeZero):
+    info_keys = "cost"
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        (StartsFromAWholeZero, "floats for the state total, which initial_state made int64"),
+        (KeepsTheRowsInItsStatistics, r"update returned the statistics {'last': \(1, 1\)}"),
+        (LacksAComma, "info_keys must be a tuple"),
+    ],
+)
+def test_a_slip_that_would_change_numbers_is_named(stage, message):
+    stacks = {"filters": {"mine": {"_target_": f"{__name__}.{stage.__name__}"}}}
+    with pytest.raises((ConfigError, DataError), match=rf"filters\.mine: .*{message}"):
+        Pipeline.from_config(stacks, LINE, LINE).reset([0.5])

@@ -4,12 +4,14 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from envfactory.arrays import Array, Library, Tree
+from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.errors import DataError
 from envfactory.pipeline.chain import SKIPPED, STATISTICS, State
 from envfactory.pipeline.driver import Boundaries, Driver
 from envfactory.pipeline.plan import Group, Plan
 from envfactory.pipeline.row_layout import REWARDS, RowLayout
+from envfactory.spaces.nest import Nest
+from envfactory.spaces.structure import is_array
 
 
 class Functional:
@@ -74,8 +76,12 @@ class Functional:
         """
         driver = Driver(self._layout(first), dict(state))
         layout, library, nest = driver.layout, driver.layout.library, driver.groups[0].raw_observations
+        if first.ndim != 1:
+            raise DataError(f"first has shape {tuple(first.shape)}, but must have one flag for each row")
+        batches = {"reward": reward} | _batches(nest, observation)
+        _check_library("first", first, batches | _arrays(state))
         observation, raw = nest.conform(library, observation), REWARDS.conform(library, reward)
-        _check_rows(first, {"reward": raw} | dict(zip(nest.names, nest.split(observation), strict=True)))
+        _check_rows("first", first, batches | _arrays(state, by_row=True))
         columns = None
         if not layout.spans_agents and all(key in (info or {}) for key in layout.info_keys):
             columns = {key: REWARDS.conform(library, (info or {})[key]) for key in layout.info_keys}
@@ -94,8 +100,12 @@ class Functional:
             >>> f.act(f.init(1), np.array([[3.5]]))[1]
             array([[2.]], dtype=float32)
         """
-        driver = Driver(self._layout(self._actions.split(action)[0]), dict(state))
-        sent = driver.act(driver.groups[0], self._actions.conform(driver.layout.library, action))
+        like, batches = self._actions.split(action)[0], _batches(self._actions, action)
+        driver = Driver(self._layout(like), dict(state))
+        _check_library("the action", like, batches | _arrays(state))
+        action = self._actions.conform(driver.layout.library, action)
+        _check_rows("the action", like, batches | _arrays(state, by_row=True))
+        sent = driver.act(driver.groups[0], action)
         return driver.state, sent
 
     def store(self, state: State) -> None:
@@ -133,10 +143,34 @@ def current_statistics(layout: RowLayout) -> State:
     return {link.key + STATISTICS: kept.current(Library()) for link in layout.links if (kept := link.bound.statistics)}
 
 
-def _check_rows(first: Array, batches: Mapping[str, Array]) -> None:
+def _batches(nest: Nest, values: Tree) -> NamedArrays:
+    parts = zip(nest.names, nest.leaves, nest.split(values), strict=True)
+    return {name: batch for name, leaf, batch in parts if is_array(leaf)}
+
+
+def _arrays(state: State, by_row: bool = False) -> NamedArrays:
+    """One array of the state, which `init` made as it did all the others."""
+    for key, arrays in state.items():
+        if not (by_row and key.endswith((STATISTICS, SKIPPED))):
+            for array in arrays.values():
+                if getattr(array, "ndim", 0):
+                    return {"state from init": array}
+    return {}
+
+
+def _check_library(name: str, like: Array, others: NamedArrays) -> None:
+    wanted = Library.key_of(like)
+    for other, array in others.items():
+        found = Library.key_of(array)
+        if found != wanted and (wanted[0], found[0]) != ("jax", "numpy"):  # JAX takes NumPy's arrays as they are
+            raise DataError(
+                f"the {other} is on {found[0]}, but {name} is on {wanted[0]}. "
+                "Give arrays of one library and device, and one of them to init as `like`."
+            )
+
+
+def _check_rows(name: str, like: Array, others: NamedArrays) -> None:
     """Unequal batches would broadcast in silence."""
-    if first.ndim != 1:
-        raise DataError(f"first has shape {tuple(first.shape)}, but must have one flag for each row")
-    for name, batch in batches.items():
-        if hasattr(batch, "shape") and batch.shape[0] != first.shape[0]:
-            raise DataError(f"the {name} has {batch.shape[0]} rows, but first has {first.shape[0]}")
+    for other, batch in others.items():
+        if batch.shape[0] != like.shape[0]:
+            raise DataError(f"the {other} has {batch.shape[0]} rows, but {name} has {like.shape[0]}")

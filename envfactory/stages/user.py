@@ -51,6 +51,8 @@ class _Guard(BuiltIn):
 class UserStage(_Guard):
     def setup(self, space: Space, context: Context) -> Space:
         result, stage, name = super().setup(space, context), self.stage, type(self.stage).__name__
+        if isinstance(stage.info_keys, str):
+            raise ConfigError(f"{name}.info_keys must be a tuple, as in ({stage.info_keys!r},).")
         self.draws_random, self.info_keys = stage.draws_random, tuple(stage.info_keys)
         self.sees_last_step = self.needs_action = self.needs_reward = stage.sees_last_step
         self._state = {key: np.asarray(array) for key, array in stage.initial_state().items()}
@@ -72,7 +74,11 @@ class UserStage(_Guard):
 
     def update(self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
         updated = self.stage.update(*self._copies(values, state, statistics, rows))
-        return {key: rows.library.cast(array, "float64") for key, array in updated.items() if key != "count"}
+        new = {key: rows.library.cast(array, "float64") for key, array in updated.items() if key != "count"}
+        found, given = ({key: tuple(x.shape) for key, x in one.items() if key != "count"} for one in (new, statistics))
+        if found != given:
+            raise DataError(f"{self._path}: update returned the statistics {found}, but was given {given}.")
+        return new
 
     def merge(self, one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return self.stage.merge(copy.deepcopy(one), copy.deepcopy(other))
@@ -87,6 +93,12 @@ class UserStage(_Guard):
         if (found := _shapes(new)) != _shapes(state):
             raise DataError(f"{self._path}: forward returned the state {found}, but was given {_shapes(state)}.")
         library = rows.library
+        for key, initial in self._state.items():
+            if initial.dtype.kind != "f" and library.xp.isdtype(new[key].dtype, "real floating"):
+                raise DataError(
+                    f"{self._path}: forward returned floats for the state {key}, which initial_state made "
+                    f"{initial.dtype}. They would lose their fractions, so start it as a float."
+                )
         new = {key: library.copy(library.cast(new[key], dtype)) for key, dtype in self._state_dtypes.items()}
         if library.host:
             return self._target.copy(self._target.read(output, len(rows.index))), new

@@ -20,6 +20,7 @@ from envfactory.spaces.structure import is_array
 from envfactory.stages.user import UserStage
 
 _STEPS, _MOST_STEPS = 12, 256
+_HUGE = np.float64(1e6)  # a Python float would overflow beside float16 bounds
 _TOLERANCE, _POLICY_TOLERANCE = 1e-5, 1e-3  # a network's sums are rounded in another order once it is optimised
 
 
@@ -43,6 +44,7 @@ def check(name: str, model: onnx.ModelProto, live: RowLayout, policy: Policy | N
         raise ConfigError(
             f"{name} {problem}, so nothing was written. The cause is in {blamed}. "
             "It must depend on nothing but its arguments, and use only operators that onnxruntime has."
+            + " A policy that samples must be exported to give its most likely action." * bool(policy)
         )
 
 
@@ -86,7 +88,7 @@ def _sampler(nest: Nest, count: int) -> Callable[[object], Tree]:
     for place, leaf in enumerate(leaves):
         if isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f":
             # Envs often write the largest float where they mean no bound, and samples that large would all be clipped.
-            low, high = np.where(leaf.low < -1e6, -np.inf, leaf.low), np.where(leaf.high > 1e6, np.inf, leaf.high)
+            low, high = np.where(leaf.low < -_HUGE, -np.inf, leaf.low), np.where(leaf.high > _HUGE, np.inf, leaf.high)
             leaves[place] = leaf = spaces.Box(low, high, leaf.shape, leaf.dtype)
         if leaf is not None:
             leaf.seed(place)

@@ -1,6 +1,7 @@
 """Which graphs an export has, and what each says about itself. docs/deployment.md describes them."""
 
 import json
+import warnings
 from collections.abc import Hashable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from envfactory.spaces.structure import describe
 
 FORMAT, VERSION = "envfactory.onnx", 1
 _SAMPLED_ROWS = 3
+_OPTIONAL = ("action.onnx", "controller.onnx", "state_filters.onnx")
 
 
 def export(plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path | None) -> list[Path]:
@@ -27,6 +29,10 @@ def export(plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path
         models["state_filters.onnx"] = _models(plan, plan.state, STATE, None)["observation.onnx"]
     for name, model in models.items():
         write_atomically(folder / name, model.SerializeToString())
+    for name in _OPTIONAL:
+        if name not in models and (folder / name).exists():
+            message = f"{folder / name} is left from an earlier export, and has that one's stages and statistics."
+            warnings.warn(message, stacklevel=3)
     return [folder / name for name in models]
 
 

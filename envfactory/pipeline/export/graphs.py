@@ -37,6 +37,8 @@ class Graph:
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def input(self, name: str, shape: tuple[int, ...], dtype: np.dtype | str) -> Array:
+        if name in self._inputs:
+            raise ConfigError(f"two entries would both be called {name} in a graph. Take the dots out of their keys.")
         self._inputs[name] = ndonnx.argument(shape=(ROWS, *shape), dtype=SYMBOLIC.dtype(np.dtype(dtype).name))
         self._shapes[name] = shape
         return self._inputs[name]

@@ -42,12 +42,19 @@ class Policy:
         graph, self._rows = self.model.graph, rows
         weights = {one.name for one in graph.initializer}
         inputs = [_Port(value) for value in graph.input if value.name not in weights]
-        self.inputs = {port: _place_of(port, rows.observations, len(inputs)) for port in inputs}
+        self.inputs = _places_of(inputs, rows.observations)
         self.outputs = _outputs_for(rows.actions, [_Port(value) for value in graph.output])
         for port, place in self.inputs.items():
             leaf = rows.observations.leaves[place]
             if not _fits(port.shape[1:], leaf.shape) or not port.shape:
-                raise ConfigError(f"its input is {port}, but each row shows {describe(leaf)}. Export it for that.")
+                raise ConfigError(
+                    f"its input is {port}, but each row shows {describe(leaf)}. "
+                    "Export it for that, with a leading axis of rows."
+                )
+            if leaf.dtype.kind == "f" and port.dtype.kind != "f":
+                raise ConfigError(
+                    f"its input is {port}, which would cut the fractions off {describe(leaf)}. Export it for floats."
+                )
         for port, leaf in zip(self.outputs, rows.actions.leaves, strict=True):
             sized = None in port.shape[1:] or math.prod(port.shape[1:]) == math.prod(leaf.shape)  # type: ignore[arg-type]
             if not sized or (port.dtype.kind == "f" and leaf.dtype.kind != "f"):
@@ -81,15 +88,18 @@ def _names(port: _Port, path: tuple[object, ...]) -> bool:
     return bool(path) and dotted(path) in (port.name, port.name.partition(".")[2])
 
 
-def _place_of(port: _Port, nest: Nest, count: int) -> int:
+def _places_of(ports: list[_Port], nest: Nest) -> dict[_Port, int]:
     places = [place for place, leaf in enumerate(nest.leaves) if is_array(leaf)]
-    if count == 1 == len(places):
-        return places[0]
-    for place in places:
-        if _names(port, nest.paths[place]):
-            return place
+    if len(ports) == 1 == len(places):
+        return {ports[0]: places[0]}
+    found = {port: place for port in ports for place in reversed(places) if _names(port, nest.paths[place])}
+    if len(found) == len(ports):
+        return found
+    fix = "Name its inputs after those."
+    if len(ports) > len(places):
+        fix = "If it is recurrent, export without it, and run it between observation.onnx and action.onnx."
     names = ", ".join(nest.names[place] for place in places)
-    raise ConfigError(f"it has the input {port}, but the pipeline gives only {names}. Name its inputs after those.")
+    raise ConfigError(f"it takes {', '.join(map(str, ports))}, but the pipeline gives only {names}. {fix}")
 
 
 def _outputs_for(nest: Nest, ports: list[_Port]) -> list[_Port]:
