@@ -195,6 +195,40 @@ def test_wrap_gives_what_make_does(simulator):
     assert_same(envfactory.make_eval(wrapped, around=simulator()).pipeline.statistics(), made.pipeline.statistics())
 
 
+class Plain:
+    """It derives from nothing, and logs numbers that hold for all its envs."""
+
+    def __init__(self, library="numpy", finals="final_obs"):
+        self.inner = inner = BatchedTapes(library, "same_step", finals)
+        self.num_envs, self.metadata, self.reset = 3, inner.metadata, inner.reset
+        self.single_observation_space, self.single_action_space = Tape().observation_space, Tape().action_space
+
+    def step(self, actions):
+        *results, info = self.inner.step(actions)
+        return *results, info | {"log": {"level": 2.0}}
+
+
+def test_a_plain_simulator_takes_no_time_limit():
+    with pytest.raises(ConfigError, match=r"wrappers\.time_limit works on each env alone"):
+        envfactory.wrap(Plain(), "wrappers.time_limit.steps=2")
+
+
+def test_sb3_gives_each_env_what_a_simulator_logs_for_all():
+    env = envfactory.to_sb3(envfactory.wrap(Plain()))
+    env.reset()
+    _, _, done, infos = env.step(np.zeros((3, 2)))
+    assert [infos[row]["log"] for row in np.flatnonzero(~done)] == [{"level": 2.0}] * 2
+
+
+@pytest.mark.parametrize(("simulator", "message"), [(["torch"], "needs NumPy"), (["numpy", None], "last observation")])
+def test_sb3_refuses_a_simulator_that_it_cannot_use(simulator, message):
+    env = envfactory.to_sb3(envfactory.wrap(Plain(*simulator)))
+    with pytest.raises(ConfigError, match=message):
+        env.reset()
+        for _ in range(9):
+            env.step(np.zeros((3, 2)))
+
+
 def test_a_refusal_names_the_cause_and_leaves_the_env_open():
     simulator = gym.make_vec("CartPole-v1", 2)
     with pytest.raises(ConfigError, match=r"wrappers\.frame_skip works on each env alone"):

@@ -175,3 +175,8 @@ def test_padded_moves_are_masked_and_sent_as_the_first(mask_in, layout):
     for source in (first[0], seen) if mask_in == "observation" else (first[1], infos):
         masks = [source[agent]["action_mask"].ravel().tolist() for agent in AGENTS[:2]]
         assert masks == [[mask_in is None, 1, 0, 0], [mask_in is None, 1, 1, 1]]
+
+
+def test_a_smoothing_rate_of_zero_is_refused():
+    with pytest.raises(ConfigError, match=r"actions\.smooth.*rate is 0.*give 1"):
+        envfactory.make("env=Pendulum-v1", "actions.smooth.rate=0")

@@ -137,3 +137,13 @@ def test_a_slip_that_would_change_numbers_is_named(stage, message):
     stacks = {"filters": {"mine": {"_target_": f"{__name__}.{stage.__name__}"}}}
     with pytest.raises((ConfigError, DataError), match=rf"filters\.mine: .*{message}"):
         Pipeline.from_config(stacks, LINE, LINE).reset([0.5])
+
+
+@pytest.mark.trial
+def test_the_manuals_stages_compile_as_one_graph(mine):
+    import torch
+
+    stacks = {"connectors": {"change": {"_target_": "mine.Change"}}} | LARGEST
+    f = Pipeline.from_config(stacks, LINE, LINE).functional(learn=True)
+    raw, observe = torch.tensor([[2.0], [-4.0]]), torch.compile(f.observe, backend="eager", fullgraph=True)
+    assert observe(f.init(2, like=raw), raw, torch.zeros(2), torch.ones(2))[1].tolist() == [[0.5], [-1]]

@@ -120,6 +120,10 @@ class Smooth(BuiltIn, family="action", name="smooth"):
 
     selects_keys = True
 
+    def __post_init__(self) -> None:
+        if not self.rate:
+            raise ConfigError("rate is 0, which would repeat the first action for ever. For no smoothing, give 1.")
+
     def setup(self, space: Space, context: Context) -> Space:
         self.selection = Selection(space, context.keys, is_float_box, "a Box of floats")
         self._names = [dotted(("sent", *path)) for path in self.selection.paths]

@@ -93,11 +93,11 @@ class UserStage(_Guard):
         if (found := _shapes(new)) != _shapes(state):
             raise DataError(f"{self._path}: forward returned the state {found}, but was given {_shapes(state)}.")
         library = rows.library
-        for key, initial in self._state.items():
-            if initial.dtype.kind != "f" and library.xp.isdtype(new[key].dtype, "real floating"):
+        for key, dtype in self._state_dtypes.items():
+            if not dtype.startswith("float") and library.xp.isdtype(new[key].dtype, "real floating"):
                 raise DataError(
                     f"{self._path}: forward returned floats for the state {key}, which initial_state made "
-                    f"{initial.dtype}. They would lose their fractions, so start it as a float."
+                    f"{dtype}. They would lose their fractions, so start it as a float."
                 )
         new = {key: library.copy(library.cast(new[key], dtype)) for key, dtype in self._state_dtypes.items()}
         if library.host:

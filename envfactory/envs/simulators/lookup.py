@@ -76,7 +76,8 @@ class Simulator:
                 }
                 return gym.make(self.spec, **settings | arguments)
             env = (self.spec.make if self.spec else self.creator)(**arguments)
-        kind_of(env)
+        if kind_of(env) == "batched":
+            return env
         if not registered_limit and "max_cycles" not in arguments and hasattr(env.unwrapped, "max_cycles"):
             env.unwrapped.max_cycles = sys.maxsize  # PettingZoo's envs keep their default limit inside
         return env

@@ -44,7 +44,8 @@ def check(name: str, model: onnx.ModelProto, live: RowLayout, policy: Policy | N
         raise ConfigError(
             f"{name} {problem}, so nothing was written. The cause is in {blamed}. "
             "It must depend on nothing but its arguments, and use only operators that onnxruntime has."
-            + " A policy that samples must be exported to give its most likely action." * bool(policy)
+            + " A policy that samples must be exported to give its most likely action."
+            * bool(policy)
         )
 
 

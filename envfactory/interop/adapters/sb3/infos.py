@@ -32,6 +32,8 @@ def _entries(values: Any, envs: np.ndarray) -> list[Any]:
         return [tuple(part[env] for part in values) for env in envs]
     if isinstance(values, np.ndarray) and values.ndim == 1:
         return values[envs].tolist()
+    if np.isscalar(values) or values is None:
+        return [values] * len(envs)  # a batched simulator's entry for all its envs, such as a logged mean
     return [values[env] for env in envs]
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import tree
 
 from envfactory.envs.adapters import config_of, layout_of, plan_of
 from envfactory.envs.simulators.lookup import kind_of
@@ -53,6 +54,11 @@ class Sb3Env(EnvAccess):
 
     def reset(self) -> Any:
         observations, info = self.env.reset(seed=self._seeds[0], options=self._reset_options_for_envs())
+        if any(hasattr(leaf, "__dlpack__") and not isinstance(leaf, np.ndarray) for leaf in tree.flatten(observations)):
+            raise ConfigError(
+                "Stable-Baselines3 needs NumPy arrays, and this simulator gives tensors. Convert them before wrap, "
+                "as gymnasium.wrappers.vector.ArrayConversion does."
+            )
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = self._by_row(info)
@@ -97,8 +103,10 @@ class Sb3Env(EnvAccess):
     def _end_episodes(self, observations: Any, info: dict, infos: list[dict], done: Any, over: Any) -> Any:
         """Put the last observations in `infos`, and return those that follow. `over` are the rows whose env resets."""
         rows, restarting = done.nonzero()[0].tolist(), over.nonzero()[0].tolist()
-        final = info["final_obs"] if self._same_step and restarting else None
-        if final is not None and not self._agents:
+        final = None
+        if self._same_step and restarting and (final := info.get("final_obs")) is None:
+            raise ConfigError("Stable-Baselines3 needs each episode's last observation. Give it in info['final_obs'].")
+        if isinstance(final, np.ndarray) and not self._agents:
             last = list(final[rows])
         else:
             batch = self._batch(observations if final is None else final)
