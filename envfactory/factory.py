@@ -146,7 +146,10 @@ def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
     if config.restore:
         raise ConfigError("an evaluation env follows its training env, so it can't restore. Use make with frozen=true.")
     if differing := difference(outline(training.blueprint), outline(blueprint), "in training", "in evaluation"):
-        raise ConfigError(f"an evaluation env must have the same stacks and spaces, but {differing}.")
+        raise ConfigError(
+            f"an evaluation env must have the same stacks and spaces, but {differing}. "
+            "A stage that is for evaluation alone needs when=evaluation."
+        )
     plan.follow(training)
     return plan
 
