@@ -28,13 +28,13 @@ test-lowest: .venv/.dev
 	$(BIN)/uv pip compile -q pyproject.toml --extra rllib > /dev/null
 	$(BIN)/uv pip compile -q pyproject.toml --resolution lowest-direct --no-deps > .venv/lowest/bounds.txt
 	$(BIN)/uv pip install -q --python .venv/lowest --constraint .venv/lowest/bounds.txt $(CORE_NEEDS)
-	.venv/lowest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) tests/test_plugin.py -k "not _ray_"
+	.venv/lowest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) tests/test_plugin.py
 
 # Without the tests in a host app, since Hydra 1.3's own @hydra.main fails on Python 3.14.
 test-newest: .venv/.dev
 	$(BIN)/uv venv -q --clear --python $(NEWEST_PYTHON) .venv/newest
 	$(BIN)/uv pip install -q --python .venv/newest $(CORE_NEEDS)
-	.venv/newest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) -k "not _ray_ and not hosts_hydra_app"
+	.venv/newest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) -k "not hosts_hydra_app"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -93,5 +93,5 @@ def test_every_warning_and_limit_is_in_the_manual():
 def test_example(name, arguments, printed, capsys, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", ".")
     monkeypatch.setattr(sys, "argv", [name, *arguments])
-    runpy.run_path(EXAMPLES / name)
+    runpy.run_path(str(EXAMPLES / name))
     assert printed in capsys.readouterr().out

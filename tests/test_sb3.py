@@ -69,6 +69,7 @@ def returns_of(model, env):
     return [float(one) for one in evaluate_policy(model, evaluation, 2, return_episode_rewards=True)[0]]
 
 
+@pytest.mark.trial
 def test_ppo_scores_the_same_after_reloading_in_a_new_process():
     env = envfactory.make(*PENDULUM, "num_envs=4")
     model = PPO("MlpPolicy", envfactory.to_sb3(env), n_steps=128, n_epochs=2, seed=0).learn(1024)

@@ -117,6 +117,7 @@ def test_processes_share_through_pipes(start_method):
     assert_same(statistics, hub.statistics())
 
 
+@pytest.mark.trial
 def test_the_ray_example_runs_and_actors_share_even_if_one_dies(tmp_path):
     output = run_with_local_ray([sys.executable, ROOT / "tests" / "ray_actors.py"], tmp_path / "home")
     assert f"observations seen: {4 * (1000 + 6)}" in output

@@ -52,6 +52,7 @@ def test_joblib_gives_the_same_returns(serial):
     assert returns("out") == returns(serial)
 
 
+@pytest.mark.trial
 def test_ray_gives_the_same_returns(serial, tmp_path):
     launcher = "hydra/launcher=ray", "+hydra.launcher.ray.init={num_cpus:2,include_dashboard:false}"
     run_with_local_ray([*ENVFACTORY, "sweep", *SMALL, *launcher, "hydra.sweep.dir=out"], tmp_path / "home")
