@@ -6,6 +6,7 @@ don't know is a one-dimensional object array.
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -228,7 +229,9 @@ class _ArrayNest(_ArrayLeaf, Nest):
         self.first = itemgetter((0, ...) if self._zero_dimensional else 0)  # type: ignore[method-assign, assignment]
 
     def rows(self, batch: Tree, count: int) -> Tree:
-        return super().rows(batch, count) if self._zero_dimensional else [*batch]
+        if self._zero_dimensional:
+            return super().rows(batch, count)
+        return [*islice(batch, count)]  # iterating past an array's end costs an exception
 
     def split(self, value: Tree) -> list[Tree]:
         return [value]

@@ -24,7 +24,7 @@ class SingleAgentVectorEnv(VectorAdapter):
     def __init__(self, env: VectorEnv, config: Config, plan: Plan) -> None:
         super().__init__(env, config, plan, plan.groups[0].observation_space, plan.groups[0].action_space)
         self._rows, self._library = self._driver.groups[0], self._driver.layout.library
-        self._shape, self._uses_info = (self._count,), bool(self._info_keys) or self._raw_info
+        self._none_done, self._uses_info = bytes(self._count), bool(self._info_keys) or self._raw_info
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
         observations, info, envs = self._reset_envs(seed, options)
@@ -60,21 +60,26 @@ class SingleAgentVectorEnv(VectorAdapter):
             raise
 
         raw, raw_rewards = rows.raw_observations.read(observations, count), asarray(raw_rewards, FLOAT64, "C")
-        terminated, truncated = asarray(terminated, BOOL).copy(), asarray(truncated, BOOL).copy()
-        if not raw_rewards.shape == terminated.shape == truncated.shape == self._shape:
-            raise DataError(f"the env must give {count} rewards and flags, but its rewards are {raw_rewards.shape}")
+        terminated, truncated = asarray(terminated, BOOL), asarray(truncated, BOOL)
+        if not (
+            raw_rewards.ndim == terminated.ndim == truncated.ndim == 1
+            and len(raw_rewards) == len(terminated) == len(truncated) == count
+        ):
+            shapes = f"{raw_rewards.shape}, and its flags {terminated.shape} and {truncated.shape}"
+            raise DataError(f"the env must give {count} rewards and flags, but its rewards are {shapes}")
+        done = None
+        if not terminated.tobytes() == truncated.tobytes() == self._none_done:  # a twentieth of the cost of `any`
+            done = terminated | truncated
         was_filler = zeros(count, BOOL) if filler is None else filler
         info = {**info, "filler": was_filler, "_filler": was_filler}
-        if 1 in terminated.tobytes() or 1 in truncated.tobytes():  # a tenth of the cost of `any`
-            shown, rewards = self._advance(raw, raw_rewards, filler, terminated | truncated, info)
-        elif filler is not None or self._uses_info:
-            shown, rewards = self._advance(raw, raw_rewards, filler, None, info)
-        else:
+        if done is None and filler is None and not self._uses_info:
             shown, rewards = self._driver.step_all(raw, raw_rewards)
+        else:
+            shown, rewards = self._advance(raw, raw_rewards, filler, done, info)
         if self.resets_partly:
             self._shown[0] = rows.observations.copy(shown)
         self._ready = True
-        return rows.observations.export(shown), rewards, terminated, truncated, info
+        return rows.observations.export(shown), rewards, terminated.copy(), truncated.copy(), info
 
     def _advance(self, raw: Tree, raw_rewards: Array, filler: Array, done: Array, info: Info) -> tuple[Tree, Array]:
         """The step through the driver. `filler` and `done` are None for no env. It adds to `info`."""
