@@ -1,6 +1,5 @@
 """Recorded steps and replay batches through a pipeline, many in each call."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -31,7 +30,7 @@ class Dataset:
     """Runs the parts of a dataset. `replay_of` gives an agent's replay, and for `SOLE_AGENT` the pipeline's own."""
 
     def __init__(self, replay_of: Callable[[Any], Replay], agents: Sequence[Hashable]) -> None:
-        self._replay_of, self._agents = functools.cache(replay_of), agents
+        self._replay_of, self._agents = replay_of, agents
 
     def run(self, data: Any, before: Any = None) -> Fields:
         """The data as the policy would have seen it, in the layout that it came in."""

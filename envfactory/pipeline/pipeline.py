@@ -44,6 +44,7 @@ class Pipeline:
         self._plan, self._drivers, self._only_agent = plan, drivers or {}, only_agent
         self._groups = [plan.group_of(only_agent[0])] if only_agent else plan.all_groups
         self._by_agent: dict[Hashable, Pipeline] = {}
+        self._replays: dict[bool, Replay] = {}  # by whether they learn
 
     @classmethod
     def from_config(
@@ -380,7 +381,7 @@ class Pipeline:
             >>> env.pipeline.normalize(np.zeros((5, 20, 3))).shape
             (5, 20, 3)
         """
-        return offline.run_transitions(self._frozen_replay, obs, reward)
+        return offline.run_transitions(self._replay(learn=False), obs, reward)
 
     def delta(self) -> dict[str, np.ndarray]:
         """What this pipeline itself has seen, as a few plain arrays, for another's `merge`.
@@ -495,13 +496,11 @@ class Pipeline:
         )
 
     def _replay(self, learn: bool) -> Replay:
-        layout = self._one_row()
-        layout.link(layout.library, learn)
-        return Replay(layout)
-
-    @functools.cached_property
-    def _frozen_replay(self) -> Replay:
-        return self._replay(learn=False)
+        if learn not in self._replays:
+            layout = self._one_row()
+            layout.link(layout.library, learn)
+            self._replays[learn] = Replay(layout)
+        return self._replays[learn]
 
 
 def sync(pipelines: Iterable[Pipeline]) -> None:

@@ -18,6 +18,7 @@ from envfactory.stages import random
 from envfactory.stages.rows import Rows
 
 _PIECE = 16  # steps; a stage with a short memory is given an episode in pieces, each after the steps before it
+_FEWEST_PIECES = 256  # in a smaller batch, a call costs more than its arithmetic, so pieces are cut shorter
 
 
 class Replay:
@@ -165,7 +166,8 @@ def _pieces(starts: np.ndarray, count: int, memory: float) -> tuple[np.ndarray, 
     """Where each begins, where its outputs start to count, and where it stops. The longest comes first."""
     kept_from = begins = starts = np.unique(starts[starts < count])
     if memory < math.inf:
-        kept_from = np.union1d(starts, np.arange(0, count, max(_PIECE, 2 * int(memory))))
+        length = max(min(_PIECE, count // _FEWEST_PIECES), 2 * int(memory))
+        kept_from = np.union1d(starts, np.arange(0, count, length))
         episodes = starts[np.searchsorted(starts, kept_from, side="right") - 1]
         begins = np.maximum(kept_from - int(memory), episodes)
     stops = np.append(kept_from[1:], count)

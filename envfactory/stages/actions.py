@@ -21,14 +21,18 @@ class OnBoxes(Leafwise):
     def setup(self, space: Space, context: Context) -> Space:
         # With nothing continuous there is nothing to do, so one recipe can serve discrete envs too.
         self.idle = context.keys is None and not any(isinstance(leaf, spaces.Box) for leaf in leaves(space))
-        return space if self.idle else super().setup(space, context)
+        if self.idle:
+            return space
+        policy_space = super().setup(space, context)
+        self._ways_back = self.selection.each(self.way_back)
+        return policy_space
 
     def way_back(self, leaf: Space) -> LeafMap:
         raise NotImplementedError
 
     def invert(self, values: Tree) -> Tree:
-        pairs = zip(self.selection.leaves, self.selection.pick(values), strict=True)
-        return self.selection.replace(values, [self.way_back(leaf)(Library(), batch) for leaf, batch in pairs])
+        pairs = zip(self._ways_back, self.selection.pick(values), strict=True)
+        return self.selection.replace(values, [way_back(Library(), batch) for way_back, batch in pairs])
 
 
 class Unsquash(OnBoxes, family="action", name="unsquash"):
