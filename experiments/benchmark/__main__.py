@@ -42,6 +42,8 @@ def plot(results, path):
 
 
 def measure():
+    # First, since these are in wall time, and came out twice as slow when run after the other cases.
+    tables = {name: table(*parts) for name, parts in vectors.tables().items()}
     overhead = [
         (case, compare(case.make_ours(), case.make_theirs(), 0.07))
         for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD + tensors.CASES
@@ -50,7 +52,7 @@ def measure():
     whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END]
     seconds = scaling.start_up(9)
     bare = next(iter(seconds.values()))
-    tables = {
+    tables |= {
         "overhead": table(
             ["Work", "Peer", "Ours, µs", "Peer's, µs", "Ratio"],
             [
@@ -88,7 +90,6 @@ def measure():
         ),
         "versions": ", ".join(f"{name} {version}" for name, version in installed_versions().items()) + ".",
     }
-    tables |= {name: table(*parts) for name, parts in vectors.tables().items()}
     return overhead + whole, tables
 
 
