@@ -190,3 +190,9 @@ def test_every_experiment_fits_the_schema(validator):
 )
 def test_the_schema_knows_right_from_wrong(validator, text, valid):
     assert validator.is_valid(yaml.safe_load(text)) is valid
+
+
+def test_explain_prints_where_the_encoding_has_no_arrows(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    done = subprocess.run([*ENVFACTORY, "explain", "cartpole_no_velocity"], capture_output=True)
+    assert (done.returncode, b"connectors.frame_stack" in done.stdout) == (0, True), done.stderr

@@ -1,8 +1,10 @@
 """What commands print. Everything is `Text`, so that nothing a user wrote is read as markup."""
 
+import io
 import json
 import math
 import shlex
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -37,6 +39,8 @@ class Output:
         if isinstance(self.parts, str):
             print(self.parts, end="")
             return
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no arrow, say
         screen = console()
         for part in self.parts:
             screen.print(part, soft_wrap=isinstance(part, str | Text))
