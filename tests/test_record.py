@@ -92,6 +92,7 @@ def test_each_of_many_agents_has_its_own_episodes(layout, cli):
     assert score == pytest.approx(np.mean(infos["adversary_0"]["episode"]["r"]))
 
 
+@pytest.mark.trial
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_a_simulator_of_tensors_records_on_the_path_that_a_gpu_takes(mode, monkeypatch):
     monkeypatch.setattr(batched, "lies_on_host", lambda array: False)
