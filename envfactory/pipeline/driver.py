@@ -193,7 +193,7 @@ class Driver:
         return self.observe(observations, hidden), rewards, ended
 
     def step_all(self, observations: Tree, rewards: np.ndarray) -> tuple[Tree, np.ndarray]:
-        """`step` for one group on the host, all in the middle of their episodes. Most steps are."""
+        """`step` for one group on the host, all in the middle of their episodes. Most steps of a vector env are."""
         episodes, layout = self.episodes, self.layout
         episodes.clock += 1
         if layout.library.kernels:

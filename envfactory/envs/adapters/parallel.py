@@ -65,12 +65,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         infos, columns = self._infos(infos, present), {}
         if self._info_keys:
             columns = info_columns([infos.get(agent, {}) for agent in self._row_agents], self._info_keys)
-        raw = self._batches(observations)
-        if boundaries is None and len(raw) == 1 and not self._info_keys:
-            batch, paid = self._driver.step_all(raw[0], raw_rewards)
-            shown, ended = [batch], None
-        else:
-            shown, paid, ended = self._driver.step(raw, raw_rewards, boundaries, columns)
+        shown, paid, ended = self._driver.step(self._batches(observations), raw_rewards, boundaries, columns)
 
         rewards = dict(zip(self._row_agents, paid.tolist(), strict=True))
         if boundaries:
@@ -84,9 +79,9 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
                 if self._episode_key:
                     infos[agent][self._episode_key] = {"r": earned, "l": length}
         if self._raw_info:
-            unscaled = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
+            raw = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:
-                infos[agent] |= {"raw_obs": copy.deepcopy(observations.get(agent)), "raw_reward": unscaled[agent]}
+                infos[agent] |= {"raw_obs": copy.deepcopy(observations.get(agent)), "raw_reward": raw[agent]}
         if self._state_driver:
             self._advance_state(starting=False, over=not self.agents)
         self._ready = True
