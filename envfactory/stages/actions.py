@@ -1,5 +1,7 @@
 """Action stages. They run from the policy toward the env."""
 
+import functools
+
 import numpy as np
 from gymnasium import spaces
 
@@ -21,14 +23,14 @@ class OnBoxes(Leafwise):
     def setup(self, space: Space, context: Context) -> Space:
         # With nothing continuous there is nothing to do, so one recipe can serve discrete envs too.
         self.idle = context.keys is None and not any(isinstance(leaf, spaces.Box) for leaf in leaves(space))
-        if self.idle:
-            return space
-        policy_space = super().setup(space, context)
-        self._ways_back = self.selection.each(self.way_back)
-        return policy_space
+        return space if self.idle else super().setup(space, context)
 
     def way_back(self, leaf: Space) -> LeafMap:
         raise NotImplementedError
+
+    @functools.cached_property
+    def _ways_back(self) -> list[LeafMap]:
+        return [self.way_back(leaf) for leaf in self.selection.leaves]
 
     def invert(self, values: Tree) -> Tree:
         pairs = zip(self._ways_back, self.selection.pick(values), strict=True)
