@@ -1,7 +1,6 @@
 """Many of our single envs inside another library's vector env."""
 
 import contextlib
-import multiprocessing
 import pickle
 import warnings
 
@@ -89,12 +88,7 @@ def test_envs_that_are_gone_or_seeded_by_hand_are_no_replay():
         envfactory.make_eval(env).reset()
 
 
-def first_reset_warns(*config):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        envfactory.make("env=MountainCarContinuous-v0", *config).reset()
-    return any("copies" in str(warning.message) for warning in caught)
-
-
-def test_a_worker_with_no_seed_in_its_config_is_warned():
-    with multiprocessing.get_context("fork").Pool(1) as worker:
-        assert worker.starmap(first_reset_warns, [(), ("seed=0",), ("seed=null",)]) == [True, False, False]
+@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_envs_that_were_given_no_seed_start_apart(vector):
+    with no_warning(), contextlib.closing(vector([lambda: envfactory.make("env=Pendulum-v1")] * 3)) as envs:
+        assert len(set(envs.reset()[0][:, 0])) == 3

@@ -12,6 +12,7 @@ from envfactory.stages.params import Declared, is_null, param, parameters, read_
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import Stacks, read_stacks, stacks_as_mapping
 
+Autoreset = Literal["next_step", "same_step", "disabled"]
 WarningName = Literal[
     "normalized_categories",
     "normalized_image",
@@ -42,8 +43,12 @@ class Settings(Declared):
         "null is one env; a number is a vector env", default=None, least=1, most=limits.NUM_ENVS
     )
     backend: Literal["sync", "async", "native", "envpool"] = param("what steps a vector env", default="sync")
-    autoreset: Literal["next_step", "same_step", "disabled"] = param("how a vector env resets", default="next_step")
-    seed: int | None = param("seeds the first reset and the learner; null is unseeded", default=0, least=0)
+    autoreset: Autoreset | None = param(
+        "how a vector env resets; null is `next_step`, or what a batched simulator declares", default=None
+    )
+    seed: int | None = param(
+        "seeds the first reset and the learner; null is unseeded, but 0 in `run` and `sweep`", default=None, least=0
+    )
     restore: str | None = param("a saved pipeline whose statistics are loaded", default=None)
     frozen: bool = param("apply the restored statistics without updating them", default=False)
     raw_info: bool = param("put `raw_obs` and `raw_reward` in `info`, for replay buffers", default=False)
@@ -73,17 +78,20 @@ TOP_LEVEL_KEYS = (*parameters(Settings), *SECTIONS, "hydra", "defaults")
 class Config(Settings):
     """A composed config, checked. `learner` is checked by whoever runs it."""
 
+    autoreset: Autoreset
+    autoreset_is_given: bool
     env_kwargs: dict[str, Any]
     reset_options: dict[str, Any]
     per_env: list[dict[str, Any]]
     stacks: Stacks
     learner: dict[str, Any]
     evaluation: Evaluation
-    seed_is_given: bool = True  # and is not just the default
+    seed_is_given: bool = True
 
     def as_mapping(self) -> dict[str, Any]:
         """Plain data with every default spelt out, which reads back as the same config."""
         settings = {name: getattr(self, name) for name in parameters(Settings)} | {"silence": list(self.silence)}
+        settings["autoreset"] = self.autoreset if self.autoreset_is_given else None
         written = {
             "env": self.env,
             "env_kwargs": self.env_kwargs,
@@ -112,15 +120,16 @@ def check(composed: Mapping[str, Any]) -> Config:
     given = {key: value for key, value in composed.items() if key not in (*SECTIONS, "hydra")}
     if is_null(given.get("silence", ())):
         del given["silence"]
+    settings = read_parameters(Settings, given, "", SECTIONS)
     config = Config(
-        **read_parameters(Settings, given, "", SECTIONS),
+        **settings | {"autoreset": settings["autoreset"] or "next_step"},
+        autoreset_is_given=settings["autoreset"] is not None,
         env_kwargs=without_blanks(_section(composed, "env_kwargs")),
         reset_options=without_blanks(_section(composed, "reset_options")),
         per_env=read_per_env(composed.get("per_env")),
         stacks=read_stacks(_with_null_arguments(composed)),
         learner=_section(composed, "learner"),
         evaluation=Evaluation(**read_parameters(Evaluation, _section(composed, "evaluation"), "evaluation")),
-        seed_is_given="seed" in given,
     )
     if config.episode_key in _TAKEN_IN_INFO:
         raise ConfigError(f"episode_key is {config.episode_key}, which info has for something else. Choose another.")

@@ -11,7 +11,7 @@ from envfactory.envs.seeds import env_seeds
 
 _in_use: "weakref.WeakSet[Starts]" = weakref.WeakSet()
 _WORTH_COLLECTING = 8  # a collection is slow, and more holders than this have all outlived one
-_FIX = "Make them with envfactory.copies(n, ...), or give each a seed. If it is meant, set silence=[same_seed]."
+_FIX = "Make them with envfactory.copies(n, ...), or give each its own seed. If it is meant, set silence=[same_seed]."
 
 
 class Starts:
@@ -43,13 +43,9 @@ class Starts:
         config = self._config
         if "same_seed" in config.silence or config.env is None:  # of wrapped envs we can't tell which are alike
             return
-        if _in_worker() and not config.seed_is_given:
-            problem = f"this worker's config gives no seed, so every worker like it starts {config.env} from the same"
-        elif any(map(self._overlaps, self._alike())) and any(map(self._overlaps, self._others())):
-            problem = f"another open {config.env} has seed={config.seed} too, so both start from the same"
-        else:
-            return
-        warnings.warn(f"same_seed: {problem} states. {_FIX}", UserWarning, stacklevel=5)
+        if any(map(self._overlaps, self._alike())) and any(map(self._overlaps, self._others())):
+            problem = f"another open {config.env} has seed={config.seed} too, so both start from the same states."
+            warnings.warn(f"same_seed: {problem} {_FIX}", UserWarning, stacklevel=5)
 
     def _alike(self) -> list["Starts"]:
         mine = self._config.env, self._config.seed

@@ -90,7 +90,7 @@ class Stored:
                 "If you trust the file, load it with trust=True, or --trust in a command."
             )
         with _refusing_damage(self.path), located(self.path):
-            plan = Plan(self.blueprint, evaluation=True)
+            plan = Plan(self.blueprint, evaluation=True, seed=0)  # so that what a file gives repeats
         self.fill(plan)
         return plan
 

@@ -77,7 +77,7 @@ class Pipeline:
             by_agent = {agent: (space, action_space[agent]) for agent, space in observation_space.items()}  # type: ignore[index]
             stacks["state_filters"] = ()  # there is no state without an env
         limit = step_limit([spec for spec in stacks["wrappers"] if spec.runs(evaluation=False)], None)
-        seed = Parameter("seed", int | None, 0, least=0).read(config.get("seed", 0), "seed")
+        seed = Parameter("seed", int | None, None, least=0).read(config.get("seed"), "seed")
         plan = Plan(Blueprint(stacks, by_agent, max_steps=limit), seed=seed)
         frozen = Parameter("frozen", bool).read(config.get("frozen", False), "frozen")
         start_statistics(plan, config.get("restore"), frozen)

@@ -39,7 +39,7 @@ class Plan:
     Every stage is set up, whatever its `when`, and `evaluation` says which of them run.
     """
 
-    def __init__(self, blueprint: Blueprint, evaluation: bool = False, seed: int | None = 0) -> None:
+    def __init__(self, blueprint: Blueprint, evaluation: bool = False, seed: int | None = None) -> None:
         self.blueprint, self.evaluation, self.seed = blueprint, evaluation, seed
         self.follows = False  # its statistics are a training plan's, and its rewards are raw
         self.groups, stacks = group_agents(blueprint), blueprint.stacks

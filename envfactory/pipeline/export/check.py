@@ -51,6 +51,7 @@ def check(name: str, model: onnx.ModelProto, live: RowLayout, policy: Policy | N
 
 def _compare(model: onnx.ModelProto, live: RowLayout, policy: Policy | None) -> str | None:
     session, driver, rows, count = session_of(model), Driver(live), live.groups[0], live.count
+    live.seed(driver.state, range(count))  # so that an export passes or fails every time
     wanted, given = [one.name for one in session.get_inputs()], [one.name for one in session.get_outputs()]
     state = {
         f"state.{key}.{name}": array.copy() if key.endswith(RANDOM) else np.zeros_like(array)
