@@ -34,7 +34,7 @@ FOR_AGENTS_ONLY = ("agent_id", "pad", "team")
 VARIANTS = {
     ("observation", "agent_id"): [{"flatten": False}],
     ("observation", "cast"): [{"dtype": "int16"}],
-    ("observation", "delay"): [{"steps": 1, "max_steps": 3}],
+    ("observation", "delay"): [{"steps": 1, "max_steps": 3}, {"steps": 2, "padding": "reset"}],
     ("observation", "frame_stack"): [{"size": 2, "dilation": 2, "padding": "zero", "axis": -1}],
     ("observation", "mean_std"): [{"center": False, "nonfinite": "skip", "clip": None}],
     ("observation", "noise"): [{"std": 0.5, "uniform": 0.25, "when": "always"}],

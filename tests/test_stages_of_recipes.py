@@ -58,6 +58,35 @@ def test_noise_has_its_distribution_and_is_independent():
     assert np.abs(np.corrcoef(series) - np.eye(5)).max() < 0.08
 
 
+@pytest.mark.parametrize(("padding", "expected", "low"), [("zero", [0, 0, 2, 3], 0), ("reset", [2, 2, 2, 3], 2)])
+def test_what_a_delay_shows_before_the_first_observation_arrives(padding, expected, low):
+    pipeline = Pipeline.from_config({"filters": {"delay": {"steps": 2, "padding": padding}}}, spaces.Box(2, 9), LINE)
+    for _ in range(2):
+        seen = [pipeline.reset([2]), *(pipeline.step([value])[0] for value in (3, 4, 5))]
+        assert np.ravel(seen).tolist() == expected
+    assert pipeline.observation_space.low == low
+
+
+def test_the_delay_of_sim2real_leaves_the_statistics_alone():
+    def deviation_of_height(*overrides):
+        env = envfactory.make("sim2real", "num_envs=4", "seed=0", *overrides)
+        env.reset(), env.action_space.seed(0)
+        for _ in range(100):
+            env.step(env.action_space.sample())
+        return np.sqrt(env.pipeline.statistics()["filters.mean_std"]["var"][0])
+
+    assert deviation_of_height() == pytest.approx(deviation_of_height("connectors.delay.enabled=false"), rel=0.3)
+
+
+def test_a_delay_has_the_fingerprint_that_it_had_before_it_gained_padding():
+    def fingerprint(*overrides):
+        env = envfactory.make("env=Pendulum-v1", "connectors.delay.steps=2", "actions.delay.steps=1", *overrides)
+        return env.pipeline.state_dict()["pipeline"].tobytes().hex()
+
+    assert fingerprint() == "94428b6da85a8c20656c4243d88212fe"  # from version 0.1.0
+    assert fingerprint("connectors.delay.padding=reset") != fingerprint()
+
+
 def test_a_lag_is_drawn_evenly_for_each_row_and_episode():
     times = [0, 1, 2, 3, 4, 5] * 2
     seen = batches({"delay": {"steps": 1, "max_steps": 3}}, times)

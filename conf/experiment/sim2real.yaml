@@ -9,7 +9,7 @@ wrappers:
     attributes: {model.body_mass: [0.7, 1.3]}
 connectors:
   noise: {std: [0.01, 0.01, 0.01, 0.01, 0.01, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1]}  # five positions, then six velocities
-  delay: {steps: 0, max_steps: 3, when: training}
+  delay: {steps: 0, max_steps: 3, padding: reset, when: training}
 actions:
   clip: {}
   smooth: {rate: 0.5}

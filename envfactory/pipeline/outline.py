@@ -15,6 +15,10 @@ from envfactory.stages.spec import Spec, match_agents
 
 Outline = dict[str, str]
 
+# Parameters that a released stage gained, by its type. At its default, such a one is no fact, so that the
+# fingerprints in stored deltas and state dicts go on matching.
+_GAINED = {"delay": {"padding"}}
+
 
 def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
     """The blueprint as named facts, or one agent's part of it.
@@ -29,7 +33,8 @@ def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
             specs = [spec for spec in specs if _serves(spec, only_agent[0], blueprint)]
         facts[stack] = format_value([spec.name for spec in specs])
         for spec in specs:
-            written = spec.as_mapping() | ({"agents": None} if only_agent else {})
+            unused = _GAINED.get(spec.type or "", set()) - spec.changed().keys()
+            written = spec.as_mapping() | dict.fromkeys(unused) | ({"agents": None} if only_agent else {})
             facts |= {f"{spec.path}.{key}": format_value(value) for key, value in written.items() if value is not None}
             if spec.type and stack != "wrappers" and (limit := spec.create().step_limit(blueprint.max_steps)):
                 facts[f"the step limit of {spec.path}"] = format_value(limit)
@@ -61,7 +66,7 @@ def difference(one: Outline, other: Outline, one_is: str, other_is: str) -> str 
     """The first fact on which they differ, in words."""
     for fact in one | other:
         if one.get(fact) != other.get(fact):
-            return f"{fact} is {one.get(fact, 'null')} {one_is}, but {other.get(fact, 'null')} {other_is}"
+            return f"{fact} is {one.get(fact, 'unset')} {one_is}, but {other.get(fact, 'unset')} {other_is}"
     return None
 
 

@@ -13,7 +13,7 @@ from envfactory.spaces.structure import Space, bounds, box, describe, dotted, is
 from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.elementwise import Numbers, along_last_axis
 from envfactory.stages.features import count_agents
-from envfactory.stages.history import Delay
+from envfactory.stages.history import Lagging
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
 from envfactory.stages.selection import LeafMap, Leafwise, Selection, Stateless
@@ -150,7 +150,7 @@ class Smooth(BuiltIn, family="action", name="smooth"):
         return self.selection.replace(values, sent.values()), sent | {"started": all_true(started)}
 
 
-class DelayAction(Delay, family="action", name="delay"):
+class DelayAction(Lagging, family="action", name="delay"):
     """Send the action of `steps` steps ago. Until there is one, it sends zeros, held within the bounds."""
 
     def setup(self, space: Space, context: Context) -> Space:

@@ -135,11 +135,8 @@ class FrameStack(Windowed, family="observation", name="frame_stack"):
         return library.reshape(frames, (-1, *shape))
 
 
-class Delay(Windowed, family="observation", name="delay"):
-    """Show the observation of `steps` steps ago, and zeros until there is one.
-
-    The zeros widen the declared space.
-    """
+class Lagging(Windowed):
+    """Gives the value of some steps ago."""
 
     steps: int = param("how many steps late it arrives", least=0)
     max_steps: int | None = param(
@@ -156,9 +153,6 @@ class Delay(Windowed, family="observation", name="delay"):
         self.open_windows(space, context, self._longest + 1)
         pairs = zip(self.selection.leaves, self.windows, strict=True)
         return self.selection.space(with_bounds(leaf, window.low, window.high) for leaf, window in pairs)
-
-    def padding_of(self, leaf: Space) -> np.ndarray | None:
-        return np.zeros((), leaf.dtype) if self._depth > 1 else None
 
     def initial_state(self) -> dict[str, np.ndarray]:
         return super().initial_state() | ({"place": np.array(0, np.int32)} if self.draws_random else {})
@@ -180,6 +174,20 @@ class Delay(Windowed, family="observation", name="delay"):
         xp, place = library.xp, library.cast(state["place"], "int64")
         all_frames = xp.reshape(frames, (-1, *frames.shape[2:]))
         return xp.take(all_frames, library.row_numbers(place) * self._depth + place, axis=0)
+
+
+class Delay(Lagging, family="observation", name="delay"):
+    """Show the observation of `steps` steps ago, and `padding` until there is one.
+
+    Zeros widen the declared space, and a later `mean_std` counts them as it does any observation.
+    """
+
+    padding: Literal["zero", "reset"] = param(
+        "what stands before the episode's start; `reset` is its first observation", default="zero"
+    )
+
+    def padding_of(self, leaf: Space) -> np.ndarray | None:
+        return np.zeros((), leaf.dtype) if self.padding == "zero" and self._depth > 1 else None
 
 
 def _slide(frames: np.ndarray, values: np.ndarray, out: np.ndarray, started: np.ndarray, repeats_first: bool) -> None:
