@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from tapes import AGENTS, listed
+from tapes import AGENTS, Latecomer, listed
 
 import envfactory
 from envfactory import ConfigError
@@ -109,3 +109,20 @@ def test_record_video(tmp_path):
         "training-episode-0.mp4",
         "training-episode-2.mp4",
     ]
+
+
+class Named(Latecomer):
+    def __init__(self, name):
+        self.possible_agents = ["early", name]
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [(name, "num_envs=2") for name in ("active", "filler", "final_obs", "_final_info", "_early")]
+    + [("state", "state_filters=mean_std")],
+)
+def test_an_agent_whose_name_is_taken_is_refused(name, override):
+    config = {"env": f"{__name__}:Named", "env_kwargs": {"name": name}}
+    assert name in envfactory.make(config).possible_agents
+    with pytest.raises(ConfigError, match=f"an agent is named {name}, but .* Rename"):
+        envfactory.make(config, override)

@@ -28,7 +28,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
     def __init__(self, env: ParallelEnv, config: Config, plan: Plan) -> None:
         BaseParallelWrapper.__init__(self, env)
         self._attach(config, plan)
-        self._everyone = dict.fromkeys(self._row_agents).keys()
+        self._everyone = frozenset(self._row_agents)
         self._left: set[Hashable] = set()  # agents whose episode is over, though the env may go on listing them
 
     @property

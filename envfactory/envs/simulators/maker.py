@@ -12,7 +12,7 @@ from envfactory.envs.simulators.assigned import AssignedEnv
 from envfactory.envs.simulators.batched import Batched
 from envfactory.envs.simulators.meter import metered
 from envfactory.envs.simulators.numbers import Lease, lease_free
-from envfactory.envs.simulators.quirks import refuse_undivided_agents
+from envfactory.envs.simulators.quirks import refuse_taken_names, refuse_undivided_agents
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.spaces.structure import Space, box
@@ -71,6 +71,7 @@ class Maker:
             env, blueprint = self._make_first(lease)
             on_failure.callback(self.discard, env)
             blueprint = self._joined(surveyed or [blueprint])
+            refuse_taken_names(blueprint.agents, self._config)
             if blueprint.agents and blueprint.state_space is None and self._config.stacks["state_filters"]:
                 blueprint = dataclasses.replace(blueprint, state_space=_measured_state_space(env))
                 if lease:

@@ -7,11 +7,15 @@ from typing import Any
 
 import gymnasium as gym
 
+from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
+from envfactory.pipeline.plan import STATE
 from envfactory.stages.spec import Spec
 
 # Their envs are Gymnasium envs by class, but pay a list of rewards, one for each agent.
 _TUPLES_OF_AGENTS = ("lbforaging.", "rware.")
+# What a vector env's `info` has beside an entry for each agent.
+_BESIDE_AGENTS = ("active", "filler", "final_info", "final_obs", "final_state", "raw_state")
 
 
 def usual_arguments(env_id: str) -> dict[str, Any]:
@@ -33,3 +37,16 @@ def refuse_undivided_agents(env: Any, wrappers: Sequence[Spec]) -> None:
             "env: this env holds several agents in Tuples, and pays each its own reward. "
             "Set wrappers.to_agents={} to make it a multi-agent env."
         )
+
+
+def refuse_taken_names(agents: Sequence[Any], config: Config) -> None:
+    """An agent's entry must not stand where we put something else."""
+    taken = {}
+    if config.num_envs:
+        keys = [*_BESIDE_AGENTS, *(f"_{name}" for name in (*_BESIDE_AGENTS, *agents))]
+        taken |= dict.fromkeys(keys, "a vector env's info has another entry of that name")
+    if config.stacks["state_filters"]:
+        taken[STATE] = "with state_filters that is the name of the global state"
+    for agent in agents:
+        if agent in taken:
+            raise ConfigError(f"env: an agent is named {agent}, but {taken[agent]}. Rename the agent.")
