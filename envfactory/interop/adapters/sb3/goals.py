@@ -10,6 +10,7 @@ from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
 from envfactory.interop.adapters.sb3.stored import Cut
 from envfactory.spaces.structure import Space
+from envfactory.stages.spec import Spec
 from envfactory.stages.wrappers.timing import Skipping
 
 METHOD = "compute_reward"
@@ -27,7 +28,8 @@ class Relabelling:
         self._config, self._observations, self._rewards = config, observations, rewards
         self._raw = observations.watch(at_start=True)
         self._stored = observations.watch() if observations.after else None
-        self._goals_differ = False
+        self._storing = observations.before + ([observations.window.bound] if observations.window else [])
+        self._goals_differ = bool(observations.window and _is_given_goals(observations.window.bound.spec))
 
     def compare(self, shown: Tree) -> None:
         """The numbers decide, since a stage may be given the goals and leave them as they are."""
@@ -36,7 +38,7 @@ class Relabelling:
 
     def check(self) -> None:
         if self._goals_differ:
-            given = [bound.spec.path for bound in self._observations.before if {*GOALS} & {*(bound.spec.keys or GOALS)}]
+            given = [bound.spec.path for bound in self._storing if _is_given_goals(bound.spec)]
             _refuse(
                 f"{' or '.join(dict.fromkeys(given))} changes the goals before they are stored",
                 "Keep it off them with keys=[observation].",
@@ -52,7 +54,11 @@ class Relabelling:
                 _refuse(f"{spec.path} sums several rewards, where {METHOD} gives one", "Remove it.")
 
     def as_stored(self, rewards: Tree) -> np.ndarray:
-        return self._rewards.run(self._rewards.before, rewards)
+        return self._rewards.run(self._rewards.before, np.ravel(rewards)).reshape(np.shape(rewards))
+
+
+def _is_given_goals(spec: Spec) -> bool:
+    return not spec.keys or any(goal in spec.keys for goal in GOALS)
 
 
 def _refuse(reason: str, fix: str) -> NoReturn:

@@ -1,6 +1,5 @@
 """The `VecNormalize` that Stable-Baselines3 looks for. The stages have run already, so it keeps no statistics."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +9,9 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from envfactory.arrays import Tree
-from envfactory.envs.adapters import config_of, plan_of
+from envfactory.envs.adapters import layout_of, plan_of
 from envfactory.errors import ConfigError
-from envfactory.interop.adapters.sb3.stored import Cut
+from envfactory.interop.adapters.sb3.stored import ACTIONS, Cut, Originals
 from envfactory.interop.adapters.sb3.vec_env import Sb3Env
 
 
@@ -37,14 +36,15 @@ class Sb3Normalize(VecNormalize):
         self.metadata, self._plan, self.norm_reward = venv.metadata, plan_of(venv), True
         self._observations, self._rewards = venv.observation_cut, venv.reward_cut
         self._nest = self._observations.shown
-        self._seen = self._observations.watch() if self._observations.after else None
-        self._paid = self._rewards.watch() if self._rewards.after else None
+        self._actions = Cut(layout_of(venv), ACTIONS)
+        self._seen = Originals(self._observations, self.num_envs) if self._observations.after else None
+        self._paid = self._rewards.watch() if self._rewards.with_statistics else None
         self._ended: list[tuple[int, Tree]] = []  # rows whose episode the last step ended, and what they showed last
         # SB3 puts a VecTransposeImage outside us for these, so its buffers hold them with the channels first.
         self._is_transposed = [
             is_image_space(leaf) and not is_image_space_channels_first(leaf) for leaf in self._nest.leaves
         ]
-        self._has_warned = "stale_buffer" in config_of(venv).silence
+        self._stored_under: dict[Cut, list[bytes]] = {}  # for stacks that can't be cut: the first step's statistics
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"class_attributes": None}
@@ -55,45 +55,60 @@ class Sb3Normalize(VecNormalize):
     def reset(self) -> Tree:
         self._shown, self._ended = self.venv.reset(), []
         self.reset_infos = self.venv.reset_infos
+        if self._seen:
+            self._seen.restart(np.ones(self.num_envs, bool))
         return self._shown
 
     def step_wait(self) -> Any:
         if self._seen:
-            self._seen.stepped = None
+            self._seen.before_step()
         self._was_playing = self.venv.playing
         self._shown, self._given, done, infos = self.venv.step_wait()
         if self._seen:
+            self._seen.after_step(done)
             self._ended = [(row, infos[row]["terminal_observation"]) for row in done.nonzero()[0].tolist()]
-        return self._shown, self._given if self.norm_reward else self.get_original_reward(), done, infos
+        return self._shown, self._given if self.norm_reward else self._unnormalized_reward(), done, infos
 
     def get_original_obs(self) -> Tree:
         if isinstance(self.observation_space, spaces.Discrete) and not self._seen:
             return self._shown[:, None].copy()  # SB3 indexes a second axis, which its buffer has too
         if not self._seen:
             return self._channels_first(self._nest.copy(self._shown))
-        return self._as_buffered(self._seen.latest, self.venv.playing)
+        return self._as_buffered(self._seen.latest(), self.venv.playing)
 
     def get_original_reward(self) -> np.ndarray:
+        """SB3 calls this as it stores a step."""
+        for cut in (self._observations, self._rewards, self._actions):
+            if cut.obstacle and cut not in self._stored_under:
+                self._stored_under[cut] = cut.statistics()
+        # Frozen statistics go into a buffer that can't have them applied later.
+        is_final = self._rewards.obstacle and self.norm_reward and not self._rewards.is_learning()
+        return self._given.copy() if is_final else self._unnormalized_reward()
+
+    def _unnormalized_reward(self) -> np.ndarray:
         if not self._paid:
             return self._given.copy()
         return np.where(self._was_playing, self._paid.latest, 0).astype(np.float32)
 
     def normalize_obs(self, obs: Tree) -> Tree:
-        self._warn_if_stale()
+        self._refuse_if_stale(self._observations)
         if not self._seen:
             return self._nest.map(np.array, obs)
-        cut = self._observations
-        return self._channels_first(cut.run(cut.after, self._moved(obs, -3, -1)))
+        return self._channels_first(self._observations.sampled(self._moved(obs, -3, -1)))
 
     def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
-        return self._rewards.run(self._rewards.after if self.norm_reward else [], reward).astype(np.float32)
+        self._refuse_if_stale(self._actions)
+        if not self.norm_reward:
+            return np.array(reward, np.float32)
+        self._refuse_if_stale(self._rewards)
+        return self._rewards.sampled(reward).astype(np.float32)
 
     def unnormalize_obs(self, obs: Tree) -> Tree:
         """SB3 asks this of each `terminal_observation` in turn. Those are looked up, since clipping has no inverse."""
         for place, (row, shown) in enumerate(self._ended if self._seen else ()):
             if all(map(np.array_equal, self._nest.split(obs), self._nest.split(self._channels_first(shown)))):
                 del self._ended[place]
-                return self._nest.row(self._as_buffered(self._seen.stepped, self._was_playing), row)  # type: ignore[union-attr]
+                return self._nest.row(self._as_buffered(self._seen.last(), self._was_playing), row)  # type: ignore[union-attr]
         return self._observations.undo(obs)
 
     def unnormalize_reward(self, reward: np.ndarray) -> np.ndarray:
@@ -130,22 +145,17 @@ class Sb3Normalize(VecNormalize):
         if not self._plan.follows:
             self.venv.pipeline.set_statistics(statistics)
 
-    def _warn_if_stale(self) -> None:
-        cuts: list[Cut] = [cut for cut in (self._observations, self._rewards) if cut.obstacle]
-        if cuts and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"stale_buffer: the replay buffer holds normalised values, which go stale, because {cuts[0].obstacle}. "
-                "Let the stage with statistics come last, and be shared, or set silence=[stale_buffer].",
-                UserWarning,
-                stacklevel=3,
+    def _refuse_if_stale(self, cut: Cut) -> None:
+        """Only a sample shows that there is a buffer. On-policy algorithms take none, and so train on any stack."""
+        if cut.obstacle and (cut.is_learning() or self._stored_under.get(cut) not in (None, cut.statistics())):
+            raise ConfigError(
+                f"a replay buffer would go stale as the statistics change, because {cut.obstacle}, or keep the "
+                "statistics fixed from the first step, with restore=FILE frozen=true."
             )
 
-    def _as_buffered(self, entering: Tree, playing: np.ndarray) -> Tree:
-        nest = self._nest
-        batch = nest.join([x.astype(leaf.dtype) for x, leaf in zip(nest.split(entering), nest.leaves, strict=True)])
+    def _as_buffered(self, batch: Tree, playing: np.ndarray) -> Tree:
         if len(absent := (~playing).nonzero()[0]):
-            nest.put(batch, absent, nest.zeros(len(absent)))
+            self._nest.put(batch, absent, self._nest.zeros(len(absent)))
         return self._channels_first(batch)
 
     def _channels_first(self, values: Tree) -> Tree:
