@@ -55,9 +55,10 @@ def test_a_spec_of_the_first_release_still_makes_its_env():
 
 
 @pytest.mark.filterwarnings("error:same_seed")
+@pytest.mark.parametrize("seed", [79, "null"])
 @pytest.mark.parametrize("mode", [None, "sync", "async"])
-def test_make_vec_gives_distinct_envs(mode):
-    envs = gym.make_vec(envfactory.make(PENDULUM, "seed=79").spec, 3, mode)
+def test_make_vec_gives_distinct_envs(mode, seed):
+    envs = gym.make_vec(envfactory.make(PENDULUM, f"seed={seed}").spec, 3, mode)
     assert len(np.unique(envs.reset()[0][:, 0])) == 3
     envs.close()
 
@@ -72,26 +73,83 @@ def test_a_vector_envs_spec_keeps_its_stages(backend):
     assert [short.step([0, 1, 0])[3].all() for _ in range(2)] == [False, True]
 
 
-def test_an_evaluation_env_stays_one():
+def stored(env):
+    return EnvSpec.from_json(env.spec.to_json())
+
+
+def test_an_evaluation_env_stays_one_and_keeps_the_statistics():
     training = envfactory.make(*NORMALIZED, "connectors.noise.std=1")
     play(training)
-    training.pipeline.save("pipeline.safetensors")
     evaluation = envfactory.make_eval(training, "seed=81")
-    with pytest.warns(UserWarning, match=r"carry what filters\.mean_std learnt.*restore="):
-        gym.make(evaluation.spec)
-    assert_same(play(gym.make(evaluation.spec, restore="pipeline.safetensors")), play(evaluation))
+    assert_same(play(gym.make(stored(evaluation))), play(evaluation))
 
 
-@pytest.mark.filterwarnings("error:lost_statistics")
-def test_only_statistics_that_are_lost_are_named():
+@pytest.mark.parametrize("steps", [None, 7])
+def test_a_spec_carries_the_statistics_and_they_go_on_from_there(steps):
     env = envfactory.make(*NORMALIZED)
-    gym.make(env.spec)
     play(env)
-    with pytest.warns(UserWarning, match=r"filters\.mean_std, rewards\.normalize"):
-        gym.make(env.spec)
+    again = gym.make(stored(env), steps)
+    assert_same(again.pipeline.statistics(), env.pipeline.statistics())
+    again.reset()
+    assert [one.pipeline.statistics()["filters.mean_std"]["count"] for one in (env, again)] == [201, 202]
+    assert gym.make(stored(env), statistics=None).pipeline.statistics()["filters.mean_std"]["count"] == 0
+
+
+def test_a_vector_envs_spec_carries_them_too():
+    envs = envfactory.make(*NORMALIZED, "num_envs=2")
+    envs.reset()
+    assert_same(gym.make_vec(envs.spec).pipeline.statistics(), envs.pipeline.statistics())
+
+
+class Nested(gym.Env):
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, width=2):
+        line = gym.spaces.Box(-1, 1, (width,))
+        self.observation_space = gym.spaces.Dict({3: gym.spaces.Tuple([self.action_space, line]), 4: line})
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+
+def test_the_statistics_of_a_nest_survive_json(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Nested-v0", EnvSpec("Nested-v0", Nested))
+    env = envfactory.make("env=Nested-v0", "filters=mean_std")
+    env.reset(), env.reset()
+    assert_same(gym.make(stored(env)).pipeline.statistics(), env.pipeline.statistics())
+    with pytest.raises(envfactory.ConfigError, match=r"statistics=None.*shapes"):
+        gym.make(stored(env), width=3)
+
+
+def test_a_frozen_envs_spec_stays_frozen_and_needs_no_file(tmp_path):
+    env, path = envfactory.make(*NORMALIZED), tmp_path / "pipeline.safetensors"
+    play(env)
+    env.pipeline.save(path)
+    spec = stored(envfactory.make(*NORMALIZED, f"restore={path}", "frozen=true"))
+    expected = env.pipeline.statistics()
+    made = [gym.make(env.spec, frozen=True)]
+    play(env)
+    made.append(gym.make(env.spec, restore=str(path), frozen=True))
+    path.unlink()
+    for again in [*made, gym.make(spec), gym.make(gym.make(spec).spec)]:
+        play(again)
+        assert_same(again.pipeline.statistics(), expected)
+
+
+def test_a_spec_of_version_1_opens_and_says_what_it_left_out():
+    config = {"env": "Pendulum-v1", "env_kwargs": {}, "filters": {"mean_std": {}}, "silence": ["stale_buffer"]}
+    spec = envfactory.make(PENDULUM).spec
+    spec.kwargs = {"config": config, "index": 0, "evaluation": False, "lost_statistics": ["filters.mean_std"]}
+    with pytest.warns(UserWarning, match=r"without what filters\.mean_std learnt.*restore="):
+        env = gym.make(spec)
+    play(env)
     env.pipeline.save("pipeline.safetensors")
-    frozen = envfactory.make(*NORMALIZED, "restore=pipeline.safetensors", "frozen=true")
-    assert_same(gym.make(frozen.spec).pipeline.statistics(), env.pipeline.statistics())
+    assert_same(gym.make(spec, restore="pipeline.safetensors").pipeline.statistics(), env.pipeline.statistics())
+
+
+def test_a_newer_spec_is_refused():
+    with pytest.raises(envfactory.ConfigError, match="Upgrade envfactory"):
+        gym.make(envfactory.make(PENDULUM).spec, spec_version=3)
 
 
 @pytest.mark.parametrize("env", [PENDULUM, "env=tapes:ParallelTapes"])
@@ -146,6 +204,19 @@ def test_minari_records_infos_and_recovers_the_env(monkeypatch, tmp_path):
     play(collector)
     dataset = collector.create_dataset("pendulum/still-v0")
     assert dataset[0].observations.shape == (201, *dataset.recover_environment().reset()[0].shape)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_minari_dataset_keeps_the_statistics_that_it_was_recorded_with(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    training = envfactory.make(*NORMALIZED)
+    play(training)
+    collector = minari.DataCollector(envfactory.make_eval(training))
+    play(collector)
+    collector.create_dataset("pendulum/normalized-v0")
+    dataset = minari.load_dataset("pendulum/normalized-v0")
+    [about] = dataset.storage.get_episode_metadata([0])
+    assert_same(dataset.recover_environment().reset(seed=int(about["seed"]))[0], dataset[0].observations[0])
 
 
 @pytest.mark.trial

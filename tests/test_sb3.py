@@ -65,7 +65,7 @@ print(json.dumps(returns_of(PPO.load("model"), env)))
 
 
 def returns_of(model, env):
-    evaluation = envfactory.to_sb3(envfactory.make_eval(env, "num_envs=2"))
+    evaluation = envfactory.to_sb3(envfactory.make_eval(env, "num_envs=2", "seed=0"))
     return [float(one) for one in evaluate_policy(model, evaluation, 2, return_episode_rewards=True)[0]]
 
 

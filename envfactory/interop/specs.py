@@ -1,18 +1,24 @@
 """What `gymnasium.make` and `make_vec` call, given one of our specs. Stored specs name these functions."""
 
+import contextlib
 import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from envfactory.arrays import Tree
 from envfactory.config.load import read_config
-from envfactory.config.settings import Config
+from envfactory.config.settings import Config, WarningName
 from envfactory.envs.adapters import adapter_of, plan_of
+from envfactory.envs.adapters.specs import VERSION, from_json
+from envfactory.errors import located
 from envfactory.factory import Env, build, checked_plan
+from envfactory.files import refuse_newer
+from envfactory.pipeline import Pipeline
 
 
 def make_one(**arguments: Any) -> gym.Env:
@@ -60,30 +66,53 @@ def _read(
     config: dict[str, Any],
     index: int,
     evaluation: bool,
-    lost_statistics: Sequence[str],
+    spec_version: int = 1,
+    statistics: dict[str, Tree] | None = None,
     restore: str | None = None,
     frozen: bool | None = None,
     **env_kwargs: Any,
 ) -> tuple[Config, Callable[[Config], Env]]:
-    given = {name: value for name, value in {"restore": restore, "frozen": frozen}.items() if value is not None}
+    refuse_newer("this spec", spec_version, VERSION)
+    if spec_version == 1:
+        config = _from_version_1(config, env_kwargs.pop("lost_statistics"), restore)
+    carried = {} if restore else statistics or {}
+    given = {} if carried else {"restore": restore, "frozen": frozen}
+    given = {name: value for name, value in given.items() if value is not None}
     read = read_config(config | given | {"env_kwargs": config["env_kwargs"] | env_kwargs})
-    if lost_statistics and not restore and "lost_statistics" not in read.silence:
+    return read, functools.partial(_make, index=index, evaluation=evaluation, statistics=carried, frozen=bool(frozen))
+
+
+def _from_version_1(config: dict[str, Any], left_out: Sequence[str], restore: str | None) -> dict[str, Any]:
+    """It only names the stages that had learnt statistics, and may silence warnings that are gone."""
+    if left_out and not restore and "lost_statistics" not in config["silence"]:
         warnings.warn(
-            f"lost_statistics: a spec can't carry what {', '.join(lost_statistics)} learnt, so this env lacks it. Save "
-            "env.pipeline, and pass restore=FILE beside the spec. If it is meant, set silence=[lost_statistics].",
+            f"envfactory 0.1.0 stored this spec without what {', '.join(left_out)} learnt, so this env lacks it. "
+            "Pass restore=FILE beside the spec, with the pipeline that was saved then.",
             UserWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
-    return read, functools.partial(_make, index=index, evaluation=evaluation)
+    return config | {"silence": [name for name in config["silence"] if name in get_args(WarningName)]}
 
 
-def _make(config: Config, index: int, evaluation: bool) -> Env:
+def _make(config: Config, index: int, evaluation: bool, statistics: dict[str, Tree], frozen: bool) -> Env:
     if evaluation:
-        env = build(config.replace(restore=None, frozen=False), training=checked_plan(config), start=index)
+        training = checked_plan(config)
+        _fill(Pipeline(training), statistics, frozen)
+        env = build(config.replace(restore=None, frozen=False), training=training, start=index)
     else:
-        env = build(config, start=index)
-    adapter_of(env)._starts.gives_way = True  # `make_vec` calls this for each env, and says nothing of the others
+        with contextlib.ExitStack() as on_error:
+            env = on_error.enter_context(contextlib.closing(build(config, start=index)))
+            _fill(env.pipeline, statistics, frozen)
+            on_error.pop_all()
+    adapter_of(env)._starts.gives_way = True  # `make_vec` calls this for each env, and gives them all the spec's seed
     return env
+
+
+def _fill(pipeline: Pipeline, statistics: dict[str, Tree], frozen: bool) -> None:
+    with located("the spec's statistics, which statistics=None leaves out"):
+        pipeline.set_statistics(from_json(statistics, pipeline.statistics()))
+    if frozen:
+        pipeline.freeze()
 
 
 def _limited(config: Config, steps: int | None) -> Config:
