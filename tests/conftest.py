@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from envfactory import jit
 from envfactory.cli import main
+from envfactory.envs.simulators import numbers
 
 os.environ |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "OMP_NUM_THREADS": "1"}
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
@@ -26,6 +27,12 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def numbered_from_zero(tmp_path, monkeypatch):
+    """The numbers of `env_index_kwarg` are the machine's, and other tests may be running on it."""
+    monkeypatch.setattr(numbers, "_folder", lambda: tmp_path)
 
 
 @pytest.fixture

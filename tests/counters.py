@@ -11,7 +11,7 @@ import envfactory
 
 LINE = spaces.Box(-1000, 1000, (1,), np.float32)
 SYNC = {"num_envs": 4}
-ASYNC = SYNC | {"backend": "async", "silence": ["too_many_workers"]}
+ASYNC = SYNC | {"backend": "async", "workers": None, "silence": ["too_many_workers"]}
 BLOCKS = ASYNC | {"workers": 2}
 
 

@@ -1,6 +1,8 @@
 """Workers that hold several envs each."""
 
+import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -29,7 +31,7 @@ STILL = np.zeros(4, int)
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_results_do_not_depend_on_workers(mode):
     def rollout(*overrides):
-        env = envfactory.make("mujoco", "env=Hopper-v5", "num_envs=5", f"autoreset={mode}", *overrides)
+        env = envfactory.make("mujoco", "env=Hopper-v5", "seed=0", "num_envs=5", f"autoreset={mode}", *overrides)
         seen = [env.reset(), *(env.step(np.ones((5, 3))) for _ in range(30))]
         env.close()
         assert any("episode" in step[-1] for step in seen)
@@ -53,17 +55,19 @@ def test_workers_take_neighbouring_envs_in_even_shares():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux has CPU affinity")
-def test_auto_and_the_warning_go_by_the_cores_that_may_be_used(cli):
+def test_the_default_and_the_warning_go_by_the_cores_that_may_be_used(cli):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
         with warnings.catch_warnings(action="error"):
-            assert len(set(pids_of(make(Counter, num_envs=3, backend="async", workers="auto")))) == 1
-            make(Counter, num_envs=2, backend="async").close()
-            make(Counter, num_envs=3, backend="async", silence=["too_many_workers"]).close()
+            assert len(set(pids_of(make(Counter, num_envs=3, backend="async")))) == 1
+            make(Counter, num_envs=2, backend="async", workers=None).close()
+            make(Counter, num_envs=3, backend="async", workers=None, silence=["too_many_workers"]).close()
         with pytest.warns(UserWarning, match="3 processes on 1 usable core.*workers=auto"):
-            make(Counter, num_envs=3, backend="async").close()
-        [advice] = cli("explain", "env=CartPole-v1", "num_envs=3", "backend=async", "--json").json["warnings"]
+            make(Counter, num_envs=3, backend="async", workers=None).close()
+        words = "explain", "env=CartPole-v1", "num_envs=3", "backend=async", "--json"
+        assert cli(*words).json["warnings"] == []
+        [advice] = cli(*words, "workers=3").json["warnings"]
         assert (advice["name"], advice["fix"]) == ("too_many_workers", ["workers=auto"])
     finally:
         os.sched_setaffinity(0, cores)
@@ -71,8 +75,24 @@ def test_auto_and_the_warning_go_by_the_cores_that_may_be_used(cli):
 
 def test_the_limit_is_on_processes_and_not_on_envs():
     with pytest.raises(ConfigError, match=r"513 processes.*workers=auto"):
-        make(Counter, num_envs=513, backend="async")
+        make(Counter, num_envs=513, backend="async", workers=None)
     assert len(pids_of(make(Counter, num_envs=513, backend="async", workers=2))) == 513
+
+
+@pytest.mark.parametrize("fault", ["none", "raise"])
+def test_a_closed_env_keeps_no_descriptors(fault):
+    def closed():
+        env = doomed(fault)
+        with contextlib.suppress(WorkerError):
+            env.step(STILL)
+        env.close()
+        return env
+
+    kept = [closed()]  # multiprocessing opens a heap with the first, and keeps it
+    gc.collect()
+    before = psutil.Process().num_fds()
+    kept += [closed() for _ in range(3)]
+    assert psutil.Process().num_fds() == before
 
 
 def test_an_idle_worker_sleeps():
@@ -160,7 +180,8 @@ STUCK = "import test_blocks as t; env = t.doomed('hang'); print(*env.get_attr('p
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a thread ends the worker, and needs the lock")
-def test_a_worker_stuck_in_c_does_not_outlive_its_parent():
+def test_a_worker_stuck_in_c_does_not_outlive_its_parent(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # so that its envs are numbered from 0
     with subprocess.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, text=True) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
         assert (len(pids), parent.stdout.readline()) == (4, "stuck\n")
@@ -196,13 +217,17 @@ def test_an_env_in_a_worker_may_start_processes():
 
 
 class Gambler(Counter):
-    observation_space = spaces.Box(0, 1, (2,), np.float64)
+    observation_space = spaces.Box(0, 1, (3,), np.float64)
 
     def look(self):
-        return [np.random.random(), random.random()]
+        import torch
+
+        return [np.random.random(), random.random(), torch.rand((), dtype=torch.float64).item()]
 
 
 def test_workers_have_global_streams_of_their_own_which_follow_the_seed():
+    pytest.importorskip("torch").manual_seed(0)
+
     def draws(seed):
         env = make(Gambler, seed=seed, **BLOCKS)
         drawn = np.array([env.reset()[0], env.step(STILL)[0]])

@@ -1,5 +1,9 @@
 """`per_env`, `reset_options` and `env_index_kwarg`, from `make` to a run's score."""
 
+import contextlib
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +84,42 @@ def test_no_two_open_envs_have_the_same_number(backend):
     again.close()
     evaluation.close()
     assert not list(Path().glob("port *"))
+
+
+JOB = """
+import multiprocessing, sys, counters
+env = counters.make(counters.Counter, env_index_kwarg="start", **counters.SYNC)
+child = multiprocessing.get_context("fork").Process(target=env.close)  # which frees nothing of its parent's
+child.start(), child.join()
+print(*env.get_attr("start"), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_parallel_jobs_get_other_numbers_and_a_killed_one_frees_its_own(tmp_path):
+    with contextlib.ExitStack() as jobs:
+
+        def start():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            own = os.environ | {"TMPDIR": str(tmp_path)}
+            return jobs.enter_context(subprocess.Popen([sys.executable, "-c", JOB], env=own, **pipes))
+
+        def numbers(job):
+            return [*map(int, job.stdout.readline().split())]
+
+        first, second = start(), start()
+        freed = numbers(first)
+        assert sorted(freed + numbers(second)) == [*range(8)]
+        first.kill()
+        first.wait()
+        assert numbers(start()) == freed
+
+
+def test_a_dropped_env_frees_its_numbers():
+    env = make(Counter, env_index_kwarg="start", **SYNC)
+    env.itself = env
+    del env
+    assert make(Counter, env_index_kwarg="start", **SYNC).get_attr("start") == (0, 1, 2, 3)
 
 
 LENGTHS = "env=counters:Counter", "per_env=[{env_kwargs:{length:2}},{reset_options:{offset:1}},{env_kwargs:{length:7}}]"

@@ -19,7 +19,7 @@ STILL = np.zeros((2, 2))
 
 def faulty(fault, start_method):
     config = {"env": "tapes:Faulty", "env_kwargs": {"fault": fault, "victim": 1}, "filters": ["mean_std"]}
-    env = envfactory.make(config, "num_envs=2", "backend=async", f"start_method={start_method}")
+    env = envfactory.make(config, "num_envs=2", "backend=async", "workers=2", f"start_method={start_method}")
     env.reset(seed=0)
     return env
 

@@ -26,9 +26,8 @@ WarningName = Literal[
     "outside_space",
     "too_many_workers",
     "same_seed",
-    "lost_statistics",
-    "stale_buffer",
 ]
+_RETIRED_WARNINGS = ("lost_statistics", "stale_buffer")  # stored configs and specs may list them under `silence`
 
 
 class Evaluation(Declared):
@@ -59,9 +58,11 @@ class Settings(Declared):
         "a directory to write each episode to, for `envfactory report`; true is the Hydra job's", default=False
     )
     workers: Literal["auto"] | int | None = param(
-        "processes for `async`; `auto` is one for each usable core, and null one for each env", default=None, least=1
+        "processes for `async`; `auto` is one for each usable core, and null one for each env", default="auto", least=1
     )
-    env_index_kwarg: str | None = param("the argument that gives each env a number of its own", default=None)
+    env_index_kwarg: str | None = param(
+        "the argument that gives each env a number that no other open env has", default=None
+    )
     worker_timeout: float | None = param("seconds an `async` worker may take to answer", default=300.0, least=0.001)
     start_method: Literal["fork", "spawn", "forkserver"] | None = param(
         "how `async` workers start; null is the platform's way", default=None
@@ -118,8 +119,9 @@ class Config(Settings):
 
 def check(composed: Mapping[str, Any]) -> Config:
     given = {key: value for key, value in composed.items() if key not in (*SECTIONS, "hydra")}
-    if is_null(given.get("silence", ())):
-        del given["silence"]
+    if not is_null(silence := given.pop("silence", None)):
+        names = silence if isinstance(silence, list | tuple) else [silence]
+        given["silence"] = [name for name in names if name not in _RETIRED_WARNINGS]
     settings = read_parameters(Settings, given, "", SECTIONS)
     config = Config(
         **settings | {"autoreset": settings["autoreset"] or "next_step"},

@@ -61,6 +61,15 @@ class _Handle:
         self.progress: tuple[int, int] | None = None  # the request and the env at which we last saw it
         self.progressed_at = 0.0
 
+    def stop(self, deadline: float) -> None:
+        self.process.join(max(deadline - time.monotonic(), 0))
+        self.process.kill()
+        self.process.join()
+        self.channel.close()
+        self.lifeline.close()
+        # These hold descriptors until they are dropped. `process.close()` would break a process that the caller holds.
+        del self.process, self.busy, self.unshared_outputs
+
 
 class AsyncEnv(BlockVectorEnv):
     """After a failure every worker is stopped, and each later call raises the same `WorkerError`."""
@@ -227,12 +236,11 @@ class AsyncEnv(BlockVectorEnv):
         for worker in self._workers:
             with contextlib.suppress(OSError):
                 worker.channel.send((self._serial, CLOSE, ()), _give_up)
-        for worker in self._workers:
-            worker.process.join(max(deadline - time.monotonic(), 0))
-            worker.process.kill()
-            worker.process.join()
-            worker.channel.close()
-            worker.lifeline.close()
+        while self._workers:
+            self._workers[-1].stop(deadline)
+            self._workers.pop()  # only now, so that a close that was interrupted can be repeated
+        for shared in ("_outputs", "_shared_actions", "after_stages"):
+            vars(self).pop(shared, None)
         if self._lease:
             self._lease.release()
 

@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import random
 import signal
+import sys
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,7 +20,7 @@ from envfactory.envs.backends.workers.ahead import Ahead
 from envfactory.envs.backends.workers.channel import Channel
 from envfactory.envs.backends.workers.lifeline import end_with
 from envfactory.envs.backends.workers.memory import SharedBatch
-from envfactory.envs.seeds import derived_seed
+from envfactory.envs.seeds import derived_seed, env_seeds
 from envfactory.errors import ConfigError, DataError
 
 # A request is (serial number, method of `Worker`, arguments), and its answer is (that number, result).
@@ -67,6 +68,8 @@ def _seed_globals(seed: int | None, index: int) -> None:
     """A forked worker starts with its parent's streams, and so with those of every other worker."""
     np.random.seed(derived_seed(seed, f"numpy {index}"))
     random.seed(derived_seed(seed, f"python {index}"))
+    if torch := sys.modules.get("torch"):  # one that is imported later seeds itself
+        torch.manual_seed(*env_seeds(derived_seed(seed, f"torch {index}"), 1))
 
 
 class Worker:
