@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from envfactory.advice.stacks import warn_of_stacks
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
@@ -44,7 +45,7 @@ def make(*arguments: Source) -> Env:
         >>> envs.reset()[0].shape
         (8, 3)
     """
-    return build(read_config(*arguments))
+    return build(read_config(*arguments), warn=True)
 
 
 def wrap(env: object, *arguments: Source) -> Env:
@@ -60,7 +61,7 @@ def wrap(env: object, *arguments: Source) -> Env:
         >>> envfactory.wrap(gymnasium.make_vec("Pendulum-v1", 2), "connectors.frame_stack.size=4").reset()[0].shape
         (2, 4, 3)
     """
-    return build(read_config(*arguments), existing=env)
+    return build(read_config(*arguments), existing=env, warn=True)
 
 
 def make_eval(env: object, *overrides: str, around: object = None) -> Env:
@@ -97,10 +98,12 @@ def build(
     sharing: Plan | None = None,
     start: int = 0,
     existing: object = None,
+    warn: bool = False,
 ) -> Env:
     """`training` makes it an evaluation env that follows that plan. `watcher` may put taps on its rows.
 
-    `start` makes it that one of the config's copies, and `sharing` is the plan of the others.
+    `start` makes it that one of the config's copies, and `sharing` is the plan of the others. `warn` gives the
+    warnings about doubtful stacks, which a command shows in its own way.
     """
     if config.record is True:
         raise ConfigError("record is true, but this is no Hydra job with a directory. Give one, as in record=runs/0.")
@@ -110,16 +113,20 @@ def build(
         config = config.replace(env=None, env_kwargs={}, num_envs=None, backend="sync")
     maker = Maker(config, evaluation=training is not None, start=start, existing=existing)
     first, blueprint = maker.first()
+    inner = first
     try:
         batched = isinstance(first, Batched)
         simulator_spec = None if blueprint.agents or batched else first.unwrapped.spec
         if batched:
             config = config_for(first, config, maker.evaluation)
         plan = sharing or _plan(config, blueprint, training)
-        inner = first if batched or config.num_envs is None else make_vector_env(config, maker, first, plan)
+        if warn:
+            warn_of_stacks(plan, config.silence, stacklevel=3)
+        if config.num_envs is not None and not batched:
+            inner = make_vector_env(config, maker, first, plan)
         env = _adapt(inner, config, plan)
     except BaseException:
-        maker.discard(first)
+        maker.discard(inner)
         raise
     env._index, env._simulator_spec = start, simulator_spec
     if watcher:

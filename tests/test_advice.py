@@ -1,10 +1,14 @@
 """Warnings about stacks, and the health check of real steps."""
 
+import warnings
+
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from tapes import VECTOR, listed
 
+import envfactory
 from envfactory.advice.stacks import stack_warnings
 from envfactory.config.load import read_config
 from envfactory.config.presets import options
@@ -12,6 +16,8 @@ from envfactory.factory import checked_plan
 from envfactory.runs.run import Run
 
 MASKED = {"env": "tapes:Tape", "env_kwargs": {"space": spaces.Dict({"seen_mask": spaces.Box(0, 1, (2,)), "x": VECTOR})}}
+
+CLIPS_TWICE = "actions.order=[clip,unsquash]"
 
 
 def doubted(*arguments):
@@ -56,8 +62,34 @@ def test_our_own_experiments_raise_none(experiment):
 
 @pytest.mark.parametrize("command", ["explain", "run"])
 def test_commands_show_the_reason_and_the_fix(cli, command):
-    done = cli(command, "env=Pendulum-v1", "actions.order=[clip,unsquash]", "steps=5", "evaluation.episodes=1")
-    assert (done.out + done.err).count("To fix it: '~actions.clip'") == 1
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        done = cli(command, "env=Pendulum-v1", CLIPS_TWICE, "steps=5", "evaluation.episodes=1")
+    assert done.status == 0 and (done.out + done.err).count("To fix it: '~actions.clip'") == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda *config: envfactory.make_eval(envfactory.make("env=Pendulum-v1", *config)),
+        lambda *config: envfactory.wrap(gym.make("Pendulum-v1"), *config),
+        lambda *config: [one() for one in envfactory.copies(3, "env=Pendulum-v1", *config)],
+    ],
+    ids=["make", "wrap", "copies"],
+)
+def test_python_warns_once_at_the_callers_line(make):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        make(CLIPS_TWICE)
+        make(CLIPS_TWICE, "silence=[clip_before_unsquash]")
+    [warning] = caught
+    assert str(warning.message).startswith("clip_before_unsquash: ") and "~actions.clip" in str(warning.message)
+    assert (warning.category, warning.filename) == (UserWarning, __file__)
+
+
+@pytest.mark.parametrize(
+    ("stored", "left"), [("stale_buffer", []), (["lost_statistics", "same_seed", "stale_buffer"], ["same_seed"])]
+)
+def test_a_stored_config_may_silence_a_warning_that_is_gone(stored, left):
+    assert envfactory.load_config({"silence": stored}).silence == left
 
 
 NOISE = np.random.default_rng(0).normal(size=(201, 3)).astype(np.float32)

@@ -35,7 +35,7 @@ def test_a_loaded_pipeline_applies_the_state_filters():
 @pytest.mark.parametrize("backend", ["sync", "async"])
 def test_same_step_gives_the_final_state_and_raw_info_the_raw_one(backend):
     trained(*STATE)
-    layout = *STATE, "restore=saved.safetensors", "frozen=true", "num_envs=2"
+    layout = *STATE, "restore=saved.safetensors", "frozen=true", "num_envs=2", "seed=0"
     same, waiting = (
         envfactory.make("mpe", *layout, "autoreset=same_step", f"backend={backend}"),
         envfactory.make("mpe", *layout),
@@ -52,7 +52,7 @@ def test_same_step_gives_the_final_state_and_raw_info_the_raw_one(backend):
 
 def test_without_state_filters_the_final_state_is_the_envs_own():
     same, waiting = (
-        envfactory.make("mpe", "env_kwargs.max_cycles=1", "num_envs=2", f"autoreset={mode}")
+        envfactory.make("mpe", "env_kwargs.max_cycles=1", "num_envs=2", "seed=0", f"autoreset={mode}")
         for mode in ("same_step", "next_step")
     )
     same.reset()

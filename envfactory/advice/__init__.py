@@ -12,6 +12,10 @@ class Advice:
     reason: str
     fix: tuple[str, ...] = ()  # overrides
 
+    def __str__(self) -> str:
+        fix = f" To fix it: {' '.join(self.fix)}" if self.fix else ""
+        return f"{self.name}: {self.reason}{fix} To keep it: silence=[{self.name}]"
+
 
 def unsilenced(advice: Iterable[Advice], silence: Sequence[WarningName]) -> list[Advice]:
     return [one for one in dict.fromkeys(advice) if one.name not in silence]

@@ -1,6 +1,7 @@
 """Stacks that are legal, but probably not what their author meant."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 
 from gymnasium import spaces
@@ -33,6 +34,12 @@ def stack_warnings(plan: Plan, silence: Sequence[WarningName]) -> list[Advice]:
     for group in plan.all_groups:
         found += [*_standardised(group), *_hidden_normalizers(group), *_orders(group)]
     return unsilenced(found, silence)
+
+
+def warn_of_stacks(plan: Plan, silence: Sequence[WarningName], stacklevel: int) -> None:
+    """As Python warnings. `stacklevel` counts from the caller."""
+    for advice in stack_warnings(plan, silence):
+        warnings.warn(str(advice), UserWarning, stacklevel=stacklevel + 1)
 
 
 def _pairs(specs: Sequence[Spec], first: str, *later: str) -> Iterator[tuple[Spec, Spec]]:

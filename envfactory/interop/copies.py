@@ -47,6 +47,6 @@ class _Family:
         return _Family, (self._config, self._name)
 
     def make(self, index: int) -> Env:
-        env = build(self._config, sharing=_plans.get(self._name), start=index)
+        env = build(self._config, sharing=_plans.get(self._name), start=index, warn=index == 0)
         self._plan = _plans[self._name] = plan_of(env)
         return env
