@@ -5,10 +5,11 @@ PEERS := gymnasium-robotics pyvers rsl-rl-lib rware tensordict torchrl
 # The newest Python that all our dependencies have wheels for: a version for uv to find, or a path.
 NEWEST_PYTHON ?= 3.14
 # The tests that need no trainer and no browser, and what they do need.
-CORE_TESTS := -m "not trial" $(patsubst %,tests/test_%.py, \
+CORE_TESTS := -m "not trial" tests/golden $(patsubst %,tests/test_%.py, \
 	agents boundaries checkpoints cli config contract copies evaluate faults gymnasium_tools kernels metrics \
 	multirun_report pipeline_file properties record recorded_data sharing stages stages_of_recipes statistics \
-	sweeps user_stages vector workers wrappers yaml_files)
+	sweeps user_stages vector workers wrappers yaml_files) \
+	$(patsubst %,--deselect 'tests/golden/test_golden.py::test_every_answer_is_the_releases[%', batched_torch functional_torch)
 CORE_NEEDS := -e ".[atari,joblib,minari,minigrid,mujoco,multiagent,video]" hypothesis jsonschema psutil pytest-xdist
 
 .PHONY: demo test trials test-lowest test-newest lint docs benchmark

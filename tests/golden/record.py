@@ -1,0 +1,23 @@
+"""Writes down what a release answers. Run it on a checkout of that release, never on the code under test:
+
+git worktree add ../release 93adbcb
+PYTHONPATH=../release:tests python -P -m golden.record [SCENARIO ...]
+"""
+
+import sys
+
+import numpy as np
+
+import envfactory
+from golden import answers
+from golden.scenarios import CHECKPOINTS, SCENARIOS, played
+
+if __name__ == "__main__":
+    if envfactory.__file__.startswith(f"{answers.HERE.parents[1]}/"):
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or SCENARIOS:
+        answers.write(name, SCENARIOS[name]())
+        if name in CHECKPOINTS:
+            env = played(name, CHECKPOINTS[name])
+            state = getattr(env, "pipeline", env).state_dict()
+            np.savez_compressed(answers.HERE / "checkpoints" / f"{name}.npz", **state)
