@@ -175,7 +175,7 @@ def test_a_simulator_that_is_a_gymnasium_env_and_does_not_say_how_it_resets():
             self.single_observation_space, self.single_action_space = Tape().observation_space, Tape().action_space
             self.action_space = gym.vector.utils.batch_space(self.single_action_space, 3)
 
-    with pytest.warns(UserWarning, match="autoreset=same_step"):
+    with pytest.raises(ConfigError, match="autoreset=same_step"):
         envfactory.wrap(Lab())
     env = envfactory.wrap(gym.wrappers.OrderEnforcing(Lab()), "autoreset=same_step")
     env.reset(seed=0)
@@ -215,9 +215,10 @@ def test_a_plain_simulator_takes_no_time_limit():
 
 def test_sb3_gives_each_env_what_a_simulator_logs_for_all():
     env = envfactory.to_sb3(envfactory.wrap(Plain()))
-    env.reset()
-    _, _, done, infos = env.step(np.zeros((3, 2)))
-    assert [infos[row]["log"] for row in np.flatnonzero(~done)] == [{"level": 2.0}] * 2
+    env.seed(0), env.reset()
+    steps = [env.step(np.zeros((3, 2)))[2:] for _ in range(9)]
+    assert any(done.any() and not done.all() for done, _ in steps)
+    assert all(infos[row]["log"] == {"level": 2.0} for done, infos in steps for row in np.flatnonzero(~done))
 
 
 @pytest.mark.parametrize(("simulator", "message"), [(["torch"], "needs NumPy"), (["numpy", None], "last observation")])

@@ -9,14 +9,13 @@ from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector import Info, SingleAgentVectorEnv, StepResult
-from envfactory.envs.simulators.batched import Batched
+from envfactory.envs.simulators.batched import FINAL_KEYS, Batched, without_endings
 from envfactory.errors import DataError
 from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.row_layout import REWARDS
 from envfactory.spaces.nest import Nest, nest_of
 
 _FLAGS = nest_of(spaces.Box(0, 1, (), bool), "flag")
-_FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's and ManiSkill's
 
 
 def lies_on_host(array: Array) -> bool:
@@ -33,8 +32,8 @@ class BatchedEnv(SingleAgentVectorEnv):
         super().__init__(env, config, plan)
         self._theirs: Library | None = None
 
-    def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
-        shown, info = super().reset(seed=seed, options=options)
+    def reset(self, *, seed: Seeds = None, options: dict | None = None, env_ids: Array = None) -> tuple[Tree, Info]:
+        shown, info = super().reset(seed=seed, options=self.env.read_options(options, env_ids))
         if (over := self._episodes.over) is not None and not self._library.any(over):
             self._episodes.over = None  # so that the next step need not look
         return self._give(shown), info | {key: self._give(info[key]) for key in ("raw_obs", "_raw_obs") if key in info}
@@ -55,11 +54,11 @@ class BatchedEnv(SingleAgentVectorEnv):
         anyone_done = library.any(done)  # the one value that a step reads back from a device
         was_filler = library.xp.zeros_like(done) if filler is None else filler
         self._episodes.over = None  # they all start in this step
+        if not (anyone_done and self._autoreset == "same_step"):
+            given = without_endings(given)
         info = {**given, "filler": was_filler, "_filler": was_filler}
         shown, rewards = self._advance(raw, earned, filler, done if anyone_done else None, info)
-        self._shown[0] = shown
-        if self._autoreset == "disabled":  # the caller may write to it before a partial reset shows it again
-            self._shown[0] = rows.observations.map(library.copy, shown)
+        self._shown[0] = rows.observations.map(library.copy, shown)  # for a partial reset; the caller may write to it
         if "final_observation" in given and "final_obs" in info:
             info["final_observation"] = info["final_obs"]
         info |= {key: self._give(value) for key, value in info.items() if value is not given.get(key)}
@@ -103,7 +102,7 @@ class BatchedEnv(SingleAgentVectorEnv):
         return self._theirs.adopt(value) if isinstance(value, np.ndarray) and value.dtype != object else value
 
     def _with_final_observations(self, raw: Tree, done: Array, info: Info) -> Tree:
-        final, nest = next((info[key] for key in _FINAL_KEYS if key in info), None), self._rows.raw_observations
+        final, nest = next((info[key] for key in FINAL_KEYS if key in info), None), self._rows.raw_observations
         self._finals_are_listed = isinstance(final, np.ndarray) and final.dtype == object
         if final is None:
             return None

@@ -12,9 +12,11 @@ from gymnasium.vector.utils import batch_space
 from envfactory.arrays import Array, Library, NamedArrays, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Adapter, Seeds
+from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.adapters.specs import spec_of
 from envfactory.envs.backends.base import autoreset_mode
 from envfactory.envs.backends.workers.ahead import AfterStagesAhead, stages_ahead
+from envfactory.envs.simulators.batched import on_host
 from envfactory.errors import DataError
 from envfactory.pipeline.driver import Ended
 from envfactory.pipeline.plan import Plan
@@ -76,8 +78,7 @@ class VectorAdapter(Adapter, VectorWrapper):
         """Reset all envs, or those in `options["reset_mask"]`. Also returns which were reset."""
         mask = np.ones(self._count, bool)
         if options and "reset_mask" in options:
-            mask = options["reset_mask"]
-            mask = np.array(mask.tolist() if hasattr(mask, "tolist") else mask)  # it may lie on a GPU
+            mask = on_host(options["reset_mask"])
             if mask.shape != (self._count,) or mask.dtype != bool or not mask.any():
                 raise DataError(f"reset_mask is {mask!r}; give {self._count} booleans, at least one of them true")
             if not mask.all():
@@ -105,6 +106,14 @@ class VectorAdapter(Adapter, VectorWrapper):
         library = self._driver.layout.library
         pairs = zip(nest.split(new), nest.split(batch), strict=True)
         return nest.join([library.where(rows, chosen, otherwise) for chosen, otherwise in pairs])
+
+    def _report_episodes(self, info: dict[str, Any], ended: Ended) -> None:
+        """In the layout of Gymnasium's vector envs."""
+        if self._episode_key:
+            library = self._driver.layout.library
+            rows = library.copy(ended.rows)
+            key = add_report(info, self._episode_key, {"r": ended.returns, "l": ended.lengths, "_r": rows, "_l": rows})
+            info[f"_{key}"] = rows | library.xp.asarray(info[f"_{key}"]) if f"_{key}" in info else rows
 
     def _episode_info(self, ended: Ended) -> dict[str, Tree]:
         """In the layout of Gymnasium's vector envs."""
