@@ -87,6 +87,36 @@ def test_mujoco_masses_change_the_motion():
     assert np.abs(after_a_push(2) - after_a_push(1)).max() > 0.05
 
 
+def test_mujocos_derived_constants_follow_a_draw_and_its_state_stays():
+    env = randomized({"model.body_mass": [1.5, 1.5]}, "wrappers.randomize.relative=true", env="Hopper-v5")
+    plain = envfactory.make("env=Hopper-v5")
+    np.testing.assert_array_equal(env.reset(seed=0)[0], plain.reset(seed=0)[0])
+    ours, theirs = env.unwrapped.model, plain.unwrapped.model
+    np.testing.assert_allclose(ours.body_subtreemass, 1.5 * theirs.body_subtreemass)
+    assert (ours.dof_invweight0 < theirs.dof_invweight0).all()
+
+
+@pytest.mark.trial
+@pytest.mark.parametrize("path", ["physics.model.body_mass", "physics.named.model.body_mass.torso"])
+def test_other_masses_leave_a_speedometer_right(path):
+    env = randomized({path: [1.5, 1.5]}, "wrappers.randomize.relative=true", env="dm_control/walker-walk-v0")
+    env.reset(seed=0)
+    physics = env.unwrapped.physics
+    physics.data.qvel[:] = 0
+    physics.named.data.qvel["rootx"] = 1
+    physics.forward()
+    assert physics.horizontal_velocity() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "expected"), [({"masspole": [2, 2]}, (3, 1)), ({"length": [3, 3], "total_mass": [7, 7]}, (7, 0.3))]
+)
+def test_cartpoles_derived_numbers_follow_a_draw(attributes, expected):
+    env = randomized(attributes, env="CartPole-v1")
+    env.reset()
+    assert (env.unwrapped.total_mass, env.unwrapped.polemass_length) == pytest.approx(expected)
+
+
 def test_many_agents():
     env = randomized({"world.damping": [0.5, 0.6]}, env="mpe/simple_spread-v4")
     assert all(0.5 < damping < 0.6 for damping in draws(env, lambda mpe: mpe.world.damping, 2))

@@ -1,5 +1,6 @@
 """Drawing a simulator's attributes anew for each episode."""
 
+import itertools
 import re
 import zlib
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import numpy as np
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.stages.params import format_value, param
 from envfactory.stages.wrappers.base import Site
+from envfactory.stages.wrappers.derived import Derived
 from envfactory.stages.wrappers.hooks import Hooked, Hooks
 
 
@@ -19,6 +21,7 @@ class Randomize(Hooked, family="wrapper", name="randomize"):
     A path starts at `env.unwrapped`, and its parts are attributes, keys or indices, as in `model.opt.gravity.2`.
     Each element of an array is drawn by itself, and either end of a range may be a list with a number for each.
     An attribute that holds whole numbers is given whole numbers if both ends are written as such.
+    What MuJoCo and CartPole derive from the attributes is worked out again.
     """
 
     attributes: dict[str, Any] = param("`[low, high]` by path; a path may also be written as nested keys")
@@ -93,12 +96,12 @@ class _Attribute:
         except (AttributeError, TypeError, ValueError) as error:
             raise ConfigError(f"it can't be set ({error}). Name the attribute that it comes from.") from None
 
+    def holders(self) -> list[Any]:
+        """From the simulator down to what holds the attribute."""
+        return list(itertools.accumulate(self.path.split(".")[:-1], _entry, initial=self._simulator))
+
     def _place(self) -> tuple[Any, str]:
-        *way, last = self.path.split(".")
-        holder = self._simulator
-        for name in way:
-            holder = _entry(holder, name)
-        return holder, last
+        return self.holders()[-1], self.path.rpartition(".")[2]
 
 
 def _is_attribute(holder: Any, name: str) -> bool:
@@ -179,11 +182,16 @@ def _numeric(value: Any) -> np.ndarray:
 
 class _Draws(Hooks):
     def __init__(self, draws: list[_Draw]) -> None:
-        self._draws = draws
+        self._draws, self._derived = draws, Derived()
 
     def before_reset(self, seed: int | None) -> None:
         for one in self._draws:
             one.draw(seed)
+        self._derive()
+
+    def _derive(self) -> None:
+        names = {one.attribute.path.rpartition(".")[2] for one in self._draws}
+        self._derived.refresh([holder for one in self._draws for holder in one.attribute.holders()], names)
 
     def after_reset(self) -> None:
         for one in self._draws:
