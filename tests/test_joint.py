@@ -7,9 +7,10 @@ from tapes import Listed
 from tools import assert_same
 
 import envfactory
-from envfactory import ConfigError
+from envfactory import ConfigError, DataError
 
 SPLIT = {"split_observations": {"own": ["agents"], "pairwise": ["seen_mask"]}}
+TWO = spaces.Discrete(2)
 
 
 def joint(wrappers, **env_kwargs):
@@ -98,3 +99,86 @@ def test_lbforaging_and_rware_are_pointed_to_to_agents(name):
         assert_same(tuple(seen.values()), expected[0])
         assert list(rewards.values()) == expected[1]
     pettingzoo.test.parallel_api_test(env, 60)
+
+
+class Flagged(gym.Env):
+    """Agent i ends after `lengths[i]` steps, and may play only its move i. Each frame costs 1."""
+
+    observation_space = spaces.Tuple([spaces.Discrete(99)] * 3)
+    action_space = spaces.Tuple([spaces.Discrete(3, start=4)] * 3)
+
+    def __init__(self, lengths=(2, 4, 4), flags=list, mask=None):
+        self.lengths, self.flags, self.mask = lengths, flags, np.eye(3, dtype=np.int8) if mask is None else mask
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return (0, 0, 0), {"action_mask": self.mask}
+
+    def step(self, action):
+        self.time, self.action = self.time + 1, action
+        ended = self.flags([self.time >= length for length in self.lengths])
+        return (self.time,) * 3, [1.0] * 3, ended, self.flags([False] * 3), {"action_mask": self.mask}
+
+
+def flagged(*overrides, **env_kwargs):
+    config = {"env": f"{__name__}:Flagged", "env_kwargs": env_kwargs, "wrappers": {"to_agents": {}}}
+    return envfactory.make(config, *overrides)
+
+
+@pytest.mark.parametrize("flags", [list, tuple, np.array])
+@pytest.mark.parametrize("skip", [1, 2])
+def test_each_agent_leaves_at_its_own_flag(flags, skip):
+    env = flagged(f"wrappers.frame_skip={{skip:{skip},before:to_agents}}", flags=flags)
+    env.reset()
+    reports = {}
+    while env.agents:
+        infos = env.step(dict.fromkeys(env.agents, 6))[4]
+        reports |= {agent: info["episode"] for agent, info in infos.items() if "episode" in info}
+    assert list(reports.values()) == [{"r": frames, "l": frames // skip} for frames in (2, 4, 4)]
+    assert env.unwrapped.env.unwrapped.action == (4, 6, 6)
+
+
+def test_agents_with_flags_of_their_own_pass_pettingzoos_test():
+    pettingzoo.test.parallel_api_test(flagged(), 10)
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (None, [0, 1, 0]),
+        ([[1], [1, 0], [1, 1, 1]], [1, 0]),
+        ([1, 0, 1], [1, 0, 1]),
+        ({f"agent_{place}": [place] * 3 for place in range(3)}, [1, 1, 1]),
+    ],
+)
+def test_a_mask_in_info_is_dealt_out(mask, expected):
+    env = flagged(mask=mask)
+    for infos in (env.reset()[1], env.step(dict.fromkeys(env.agents, 4))[4]):
+        assert list(infos["agent_1"]["action_mask"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("env_kwargs", "message"),
+    [({"lengths": [2, 2]}, "as terminated; it must give one value, or 3"), ({"mask": [[1], [1]]}, "has 2 rows")],
+)
+def test_what_does_not_divide_among_the_agents_is_refused(env_kwargs, message):
+    env = flagged(**env_kwargs)
+    with pytest.raises(DataError, match=message):
+        env.reset(), env.step(dict.fromkeys(env.agents, 4))
+
+
+class Masked(Listed):
+    metadata = {"n_agents": 2}
+
+    def __init__(self):
+        space = spaces.Dict(place=spaces.Box(0, 9, (2, 1)), action_mask=spaces.MultiBinary((2, 2)))
+        super().__init__([{"place": [[1], [2]], "action_mask": np.eye(2)}], [1], space, spaces.Tuple([TWO] * 2))
+
+
+@pytest.mark.parametrize("more", [{}, {"flatten": True}, {"flatten": True, "other": ["action_mask"]}])
+def test_select_keys_keeps_the_action_mask(more):
+    wrappers = {"split_observations": {"own": ["place"]}, "select_keys": {"own": ["place"], **more}, "to_agents": {}}
+    config = {"env": f"{__name__}:Masked", "wrappers": wrappers}
+    assert envfactory.make(config).reset()[0]["agent_1"]["action_mask"].tolist() == [0, 1]
+    with pytest.raises(ConfigError, match="own row of action_mask"):
+        envfactory.make(config, "wrappers.split_observations.own=[place,action_mask]")

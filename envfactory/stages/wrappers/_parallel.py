@@ -1,16 +1,13 @@
 """The PettingZoo side of wrappers. Imported on demand, since PettingZoo is optional."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
-from envfactory.errors import DataError
-from envfactory.spaces.structure import Space
 from envfactory.stages.wrappers.base import still_playing
 from envfactory.stages.wrappers.hooks import CallsHooks
 
@@ -96,65 +93,3 @@ class ParallelStick(BaseParallelWrapper):
 
     def _sticks(self, agent: Any) -> bool:
         return agent in self._last and agent in self._sticky and self._random.random() < self._probability
-
-
-class JointAsParallel(ParallelEnv):
-    """A joint env as agents. `split` parts its observation, `join` makes its action, and `state()` is the whole."""
-
-    def __init__(
-        self,
-        env: gym.Env,
-        observation_spaces: list[Space],
-        action_spaces: list[Space],
-        split: Callable[[Any], Sequence[Any]],
-        join: Callable[[list], Any],
-    ) -> None:
-        self.env, self._split, self._join = env, split, join
-        self.metadata, self.render_mode = {"name": "joint", **env.metadata}, env.render_mode
-        self.possible_agents = [f"agent_{place}" for place in range(len(action_spaces))]
-        self.agents: list[str] = []
-        self.observation_spaces = dict(zip(self.possible_agents, observation_spaces, strict=True))
-        self.action_spaces = dict(zip(self.possible_agents, action_spaces, strict=True))
-        self.state_space = env.observation_space
-
-    def observation_space(self, agent: str) -> Space:
-        return self.observation_spaces[agent]
-
-    def action_space(self, agent: str) -> Space:
-        return self.action_spaces[agent]
-
-    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
-        self._state, info = self.env.reset(seed=seed, options=options)
-        self.agents = list(self.possible_agents)
-        return self._observe(), {agent: dict(info) for agent in self.agents}
-
-    def step(self, actions: dict) -> Any:
-        agents = self.possible_agents
-        self._state, reward, terminated, truncated, info = self.env.step(self._join([actions[one] for one in agents]))
-        rewards = np.asarray(reward, float).ravel()
-        if len(rewards) not in (1, len(agents)):
-            raise DataError(f"to_agents: the env gave {len(rewards)} rewards; it must give 1 or {len(agents)}")
-        if terminated or truncated:
-            self.agents = []
-        return (
-            self._observe(),
-            dict(zip(agents, np.broadcast_to(rewards, len(agents)).tolist(), strict=True)),
-            dict.fromkeys(agents, bool(terminated)),
-            dict.fromkeys(agents, bool(truncated)),
-            {agent: dict(info) for agent in agents},
-        )
-
-    def _observe(self) -> dict:
-        parts = self._split(self._state)
-        if len(parts) != len(self.possible_agents):
-            raise DataError(f"to_agents: the env gave {len(parts)} observations for {len(self.possible_agents)} agents")
-        return dict(zip(self.possible_agents, parts, strict=True))
-
-    def state(self) -> Any:
-        return copy.deepcopy(self._state)
-
-    def render(self) -> Any:
-        return self.env.render()
-
-    def close(self) -> None:
-        self.env.close()

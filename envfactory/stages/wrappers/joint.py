@@ -1,7 +1,11 @@
-"""Wrappers for a joint env: one `gymnasium.Env` that holds many agents, along an axis or in a Tuple."""
+"""Wrappers for a joint env: one `gymnasium.Env` that holds many agents, along an axis or in a Tuple.
+
+The functions that they hand to Gymnasium's wrappers are no closures, so that an env can be pickled.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
@@ -11,8 +15,9 @@ from gymnasium.wrappers import TransformAction, TransformObservation
 
 from envfactory.errors import ConfigError
 from envfactory.imports import require
-from envfactory.spaces.nest import nest_of
+from envfactory.spaces.nest import Nest, nest_of
 from envfactory.spaces.structure import (
+    ACTION_MASK,
     Space,
     bounds,
     box,
@@ -81,6 +86,10 @@ class SplitObservations(_Joint, family="wrapper", name="split_observations"):
         find_keys(env.observation_space, listed, "own, copy or pairwise")
         if repeated := {key for key in listed if listed.count(key) > 1}:
             raise ConfigError(f"{', '.join(sorted(repeated))} is listed twice. Give each entry one role.")
+        if ACTION_MASK in (*self.own, *self.pairwise):
+            raise ConfigError(
+                f"each agent needs its own row of {ACTION_MASK} as it is. Take it out of own and pairwise."
+            )
         agents = np.arange(count)[:, None]
         others = (agents - np.arange(1, count)) % count
         moves: dict[str, tuple[str, Move]] = {}
@@ -89,26 +98,31 @@ class SplitObservations(_Joint, family="wrapper", name="split_observations"):
                 _need_agent_axes(key, leaf, count)
                 if f"{key}_self" in entries:
                     raise ConfigError(f"the observation already has {key}_self. Take {key} out of own.")
-                moves[f"{key}_self"], moves[key] = (key, np.array), (key, lambda value: value[others])
+                moves[f"{key}_self"], moves[key] = (key, np.array), (key, itemgetter(others))
             elif key in self.pairwise:
                 _need_agent_axes(key, leaf, count, axes=2)
-                moves[key] = key, lambda value: value[agents, others]
+                moves[key] = key, itemgetter((agents, others))
             elif key in self.copy or "mask" in key:
                 moves[key] = key, np.array
             else:
-                moves[key] = key, lambda value: np.repeat(value[None], count, axis=0)
-
-        def split(observation: Any) -> Any:
-            return {name: move(np.asarray(observation[key])) for name, (key, move) in moves.items()}
-
+                moves[key] = key, partial(_repeated, count)
         space = spaces.Dict({name: rearranged(entries[key], move) for name, (key, move) in moves.items()})
-        return self.counted(TransformObservation(env, split, space), count)
+        return self.counted(TransformObservation(env, partial(_moved, moves), space), count)
+
+
+def _repeated(count: int, value: np.ndarray) -> np.ndarray:
+    return np.repeat(value[None], count, axis=0)
+
+
+def _moved(moves: dict[str, tuple[str, Move]], observation: Any) -> dict[str, np.ndarray]:
+    return {name: move(np.asarray(observation[key])) for name, (key, move) in moves.items()}
 
 
 class SelectKeys(Wrapper, family="wrapper", name="select_keys"):
     """Join the `k_self` of each `own` key, sorted, into `observation_self`, and keep the `other` entries.
 
-    With `flatten`, the `other` entries, sorted, are flattened for each agent and joined after them.
+    With `flatten`, the `other` entries, sorted, are flattened for each agent and joined after them. An `action_mask`
+    is always kept as an entry.
     """
 
     own: tuple[str, ...] = param("keys that `split_observations` split")
@@ -122,22 +136,26 @@ class SelectKeys(Wrapper, family="wrapper", name="select_keys"):
         own = find_keys(env.observation_space, [f"{key}_self" for key in sorted(self.own)], "own")
         other = find_keys(env.observation_space, sorted(self.other), "other")
         joined, kept = (own + other, []) if self.flatten else (own, other)
+        if ACTION_MASK in entries and ACTION_MASK not in kept:
+            kept = [*kept, ACTION_MASK]
         if not joined:
             raise ConfigError("own is [], which leaves observation_self empty. Name at least one key.")
         count = (*entries[joined[0]].shape, 1)[0]
         for key in joined:
             _need_agent_axes(key, entries[key], count)
         dtype = np.result_type(*(entries[key].dtype for key in joined))
-
-        def join(parts: Any) -> np.ndarray:
-            return np.concatenate([np.reshape(parts[key], (count, -1)) for key in joined], axis=1).astype(dtype)
-
-        def select(observation: Any) -> Any:
-            return {"observation_self": join(observation)} | {key: observation[key] for key in kept}
-
+        join = partial(_side_by_side, joined, count, dtype)
         low, high = (join({key: bounds(entries[key])[end] for key in joined}) for end in (0, 1))
         space = spaces.Dict({"observation_self": box(low, high, dtype)} | {key: entries[key] for key in kept})
-        return TransformObservation(env, select, space)
+        return TransformObservation(env, partial(_selected, join, kept), space)
+
+
+def _side_by_side(keys: list[str], count: int, dtype: np.dtype, parts: Any) -> np.ndarray:
+    return np.concatenate([np.reshape(parts[key], (count, -1)) for key in keys], axis=1).astype(dtype)
+
+
+def _selected(join: Callable[[Any], np.ndarray], kept: list[str], observation: Any) -> dict[str, np.ndarray]:
+    return {"observation_self": join(observation)} | {key: observation[key] for key in kept}
 
 
 class SplitActions(_Joint, family="wrapper", name="split_actions"):
@@ -155,7 +173,10 @@ class SplitActions(_Joint, family="wrapper", name="split_actions"):
             )
         parts = map(partial(box, dtype=space.dtype), np.split(space.low, count), np.split(space.high, count))
         split = dict_space({self.key: spaces.Tuple(parts)})
-        return self.counted(TransformAction(env, lambda action: np.concatenate(action[self.key]), split), count)
+        return self.counted(TransformAction(env, self._joined, split), count)
+
+    def _joined(self, action: Any) -> np.ndarray:
+        return np.concatenate(action[self.key])
 
 
 class JoinActions(Wrapper, family="wrapper", name="join_actions"):
@@ -169,25 +190,27 @@ class JoinActions(Wrapper, family="wrapper", name="join_actions"):
         if not parts or not all(isinstance(part, spaces.Box) for part in parts):
             raise ConfigError(f"needs a Tuple of Boxes, but the action is {describe(space)}. Remove the wrapper.")
         cuts = np.cumsum([part.low.size for part in parts])[:-1]
-
-        def split(action: Any) -> Any:
-            pieces = zip(np.split(np.asarray(action), cuts), parts, strict=True)
-            return tuple(piece.reshape(part.shape).astype(part.dtype) for piece, part in pieces)
-
         low, high = (np.concatenate([bounds(part)[end].ravel() for part in parts]) for end in (0, 1))
-        return TransformAction(env, split, box(low, high, low.dtype))
+        return TransformAction(env, partial(_cut, cuts, parts), box(low, high, low.dtype))
+
+
+def _cut(cuts: np.ndarray, parts: Sequence[spaces.Box], action: Any) -> tuple[np.ndarray, ...]:
+    pieces = zip(np.split(np.asarray(action), cuts), parts, strict=True)
+    return tuple(piece.reshape(part.shape).astype(part.dtype) for piece, part in pieces)
 
 
 class ToAgents(_Joint, family="wrapper", name="to_agents"):
     """Turn a joint env into a `ParallelEnv` with agents `agent_0`, `agent_1`, ...
 
     Agent i observes element i of a Tuple, or row i of every entry of a Dict. The action must be a Tuple with an
-    element for each agent, or a Dict of such Tuples. The reward is one number, given to all, or one for each.
+    element for each agent, or a Dict of such Tuples. The reward, each of the two flags and an `action_mask` in `info`
+    are one for all or one for each. An agent leaves at its flag, and from then on its action is zeros, held within the
+    bounds.
     """
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         require("pettingzoo")
-        from envfactory.stages.wrappers._parallel import JointAsParallel
+        from envfactory.stages.wrappers._joint_as_parallel import JointAsParallel
 
         observation_spaces, split = self._observations(env)
         count = len(observation_spaces)
@@ -202,9 +225,7 @@ class ToAgents(_Joint, family="wrapper", name="to_agents"):
         def action_space(place: int) -> Space:
             return compose(shape[place] if None in tuples else {key: entry[place] for key, entry in tuples.items()})
 
-        def join(actions: list) -> Any:
-            return tuple(actions) if None in tuples else {key: tuple(one[key] for one in actions) for key in tuples}
-
+        join: Callable[[list], Any] = tuple if None in tuples else partial(_by_key, list(tuples))
         return JointAsParallel(env, observation_spaces, [*map(action_space, range(count))], split, join)
 
     def _observations(self, env: gym.Env) -> tuple[list[Space], Callable[[Any], Sequence[Any]]]:
@@ -227,5 +248,12 @@ class ToAgents(_Joint, family="wrapper", name="to_agents"):
         def observation_space(place: int) -> Space:
             return dict_space({key: rearranged(leaf, lambda bound: bound[place]) for key, leaf in entries.items()})
 
-        one = nest_of(observation_space(0))
-        return [*map(observation_space, range(count))], lambda whole: one.rows(one.read(whole, count), count)
+        return [*map(observation_space, range(count))], partial(_rows, nest_of(observation_space(0)), count)
+
+
+def _by_key(keys: list[Any], actions: list) -> dict[Any, tuple]:
+    return {key: tuple(action[key] for action in actions) for key in keys}
+
+
+def _rows(nest: Nest, count: int, whole: Any) -> Sequence[Any]:
+    return nest.rows(nest.read(whole, count), count)
