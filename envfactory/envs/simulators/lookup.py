@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import inspect
-import math
 import re
 import sys
 import traceback
@@ -17,10 +16,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from envfactory.envs.simulators.answers import SHIMMY
 from envfactory.envs.simulators.batched import is_batched
 from envfactory.envs.simulators.quirks import usual_arguments
+from envfactory.envs.simulators.step_limits import lift_limits
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import install_hint, require
 from envfactory.stages.params import read_arguments
-from envfactory.stages.wrappers.base import limit_when_skipping, shorter
 
 # Ids that exist only once their package is imported.
 _PACKAGES = {
@@ -74,12 +73,11 @@ class Simulator:
                     "disable_env_checker": True,
                     "max_episode_steps": None if registered_limit else -1,
                 }
-                return gym.make(self.spec, **settings | arguments)
-            env = (self.spec.make if self.spec else self.creator)(**arguments)
-        if kind_of(env) == "batched":
-            return env
-        if not registered_limit and "max_cycles" not in arguments and hasattr(env.unwrapped, "max_cycles"):
-            env.unwrapped.max_cycles = sys.maxsize  # PettingZoo's envs keep their default limit inside
+                env = gym.make(self.spec, **settings | arguments)
+            else:
+                env = (self.spec.make if self.spec else self.creator)(**arguments)
+        if kind_of(env) != "batched" and not registered_limit:
+            lift_limits(env, arguments)
         return env
 
 
@@ -170,24 +168,3 @@ def kind_of(env: Any) -> str:
     if any(base.__module__.startswith("gym.") for base in type(env).__mro__):
         raise ConfigError(f"env: {env!r:.60} is built on the old gym package, and not on Gymnasium. {SHIMMY}")
     raise ConfigError(f"env: got {env!r:.60}, but need a Gymnasium Env or VectorEnv, or a PettingZoo env.")
-
-
-def own_step_limit(env: Any) -> int | None:
-    """The most steps in an episode of a simulator as it was made, wherever it keeps that number."""
-    core = env.unwrapped
-    limit = None
-    for name in ("max_steps", "max_cycles"):  # MiniGrid's and PettingZoo's
-        if isinstance(value := getattr(core, name, None), int) and 0 < value < sys.maxsize:
-            limit = shorter(limit, value)
-    if isinstance(value := getattr(core, "_step_limit", None), float) and 0 < value < sys.maxsize:  # dm_control's
-        limit = shorter(limit, math.ceil(value))
-    if hasattr(getattr(core, "ale", None), "getInt"):
-        skip = getattr(core, "_frameskip", 1)  # PettingZoo's games skip no frames
-        limit = limit_when_skipping(
-            core.ale.getInt("max_num_frames_per_episode"), skip[0] if type(skip) is tuple else skip
-        )
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limit = shorter(limit, env._max_episode_steps)
-        env = env.env
-    return limit or None

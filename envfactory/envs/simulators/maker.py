@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from envfactory.envs.simulators.batched import Batched
 from envfactory.envs.simulators.meter import metered
 from envfactory.envs.simulators.numbers import Lease, lease_free
 from envfactory.envs.simulators.quirks import refuse_taken_names, refuse_undivided_agents
+from envfactory.envs.simulators.step_limits import episode_limit
+from envfactory.envs.simulators.tally import summed_keys, tallied
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.spaces.structure import Space, box
-from envfactory.stages.stack import step_limit
 from envfactory.stages.wrappers.base import Site
 
 
@@ -39,6 +41,8 @@ class Maker:
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
         foreign = [spec for spec, _ in self.wrappers if spec.target]
         self._metered_beneath = foreign[0] if foreign and evaluation else None
+        skips = not evaluation and any(wrapper.may_skip for _, wrapper in self.wrappers)  # evaluation pays raw rewards
+        self.summed = summed_keys(config.stacks["rewards"]) if skips else {}
         wished = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self._tasks = []
         for place, task in enumerate(config.tasks()):
@@ -140,24 +144,25 @@ class Maker:
             bare = task.simulator.make(task.arguments, registered_limit="time_limit" not in self._types, number=number)
             if lookup.kind_of(bare) == "batched":
                 return Batched(bare), None
-            limit = step_limit([spec for spec, _ in self.wrappers], lookup.own_step_limit(bare))
-            env = self._wrap(bare, index)
+            env, limit = self._wrap(bare, index)
         return (_assigned(env, task.reset_options, lease) if task.reset_options or lease else env), limit
 
-    def _wrap(self, env: Any, index: int) -> Any:
-        site = Site(index, self.evaluation, self._types)
+    def _wrap(self, env: Any, index: int) -> tuple[Any, int | None]:
+        site, specs = Site(index, self.evaluation, self._types), [spec for spec, _ in self.wrappers]
         try:
+            limit = episode_limit(env, specs)
             for spec, wrapper in self.wrappers:
                 kind = lookup.kind_of(env)
                 if spec is self._metered_beneath:
                     env = metered(env, kind)
                 with located(spec.path):
-                    env = wrapper.around(env, kind, site)
-            refuse_undivided_agents(env, [spec for spec, _ in self.wrappers])
+                    around = functools.partial(wrapper.around, kind=kind, site=site)
+                    env = tallied(env, around, self.summed) if self.summed and wrapper.may_skip else around(env)
+            refuse_undivided_agents(env, specs)
         except BaseException:
             self.discard(env)
             raise
-        return env
+        return env, limit
 
 
 def _assigned(env: Any, options: dict[str, Any], lease: Lease | None) -> Any:

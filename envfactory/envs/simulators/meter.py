@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envfactory.envs.simulators.layers import Transparent
+
 SIMULATOR_RETURN = "simulator_return"  # in `info` at every step, since a wrapper further out may end the episode
 
 
@@ -19,16 +21,10 @@ def metered(env: Any, kind: str) -> Any:
     return env
 
 
-class _Meter(gym.Wrapper):
+class _Meter(Transparent):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self._return: Any = 0.0
-
-    def __getattr__(self, name: str) -> Any:
-        """The wrapper above was written for the env beneath, and may read its attributes."""
-        if name == "env" or name.startswith("__"):  # as when it is being copied
-            raise AttributeError(name)
-        return getattr(self.env, name)
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)

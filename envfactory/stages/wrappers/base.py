@@ -25,6 +25,7 @@ class Wrapper(Registered):
     # wrapper can't be transformed, and statistics gathered without it can't be restored.
     alters_steps = False
     only_ends_episodes = False  # though it alters steps, statistics hold with it and without
+    may_skip = False  # one step of it may be several of what it wraps
 
     def around(self, env: Any, kind: str, site: Site) -> Any:
         """The env with this wrapper on. `kind` is "single", "parallel" or "turn_based"."""

@@ -24,7 +24,7 @@ class ForeignWrapper(Wrapper):
     target: Callable[..., Any]
     arguments: dict[str, Any]
 
-    alters_steps = True  # for all we know
+    alters_steps = may_skip = True  # for all we know
 
     def wrap(self, env: Any, site: Site) -> Any:
         arguments = instantiated(self.arguments)  # anew for each env, so that no two share an object

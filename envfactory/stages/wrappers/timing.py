@@ -16,7 +16,8 @@ from envfactory.stages.wrappers.base import Site, Wrapper, limit_when_skipping, 
 class TimeLimit(Wrapper, family="wrapper", name="time_limit"):
     """Truncate episodes, in place of the registered limit.
 
-    It counts the steps of whatever is inside it: frames before a skip, agent steps after one.
+    It counts the steps of whatever is inside it: frames before a skip, agent steps after one. An env that has a
+    shorter limit of its own, which can't be lifted, is refused.
     """
 
     steps: int = param("the most steps in an episode", least=1)
@@ -36,7 +37,7 @@ class TimeLimit(Wrapper, family="wrapper", name="time_limit"):
 class Skipping(Wrapper):
     skip: int = param("simulator steps for each action", default=4, least=1)
 
-    alters_steps = True
+    alters_steps = may_skip = True
 
     def step_limit(self, inner: int | None) -> int | None:
         return limit_when_skipping(inner, self.skip)
@@ -127,15 +128,23 @@ class _Repeat(gym.Wrapper):
     def step(self, action: Any) -> Any:
         total: Any = 0.0
         before = None
+        terminated: Any = False
+        truncated: Any = False
         for left in reversed(range(self._skip)):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total = total + np.float64(reward)  # a joint env's reward may be a list
-            if terminated or truncated or not left:
+            observation, reward, ended, cut, info = self.env.step(action)
+            total = total + np.float64(reward)  # a joint env's reward and flags may be lists, with one for each agent
+            if ended is not False or cut is not False:
+                terminated, truncated = np.logical_or(terminated, ended), np.logical_or(truncated, cut)
+                if (terminated | truncated).all():
+                    break
+            if not left:
                 break
             if self._pool:
                 before = np.array(observation)  # a copy, since the env may reuse its buffer
         if before is not None:
             observation = np.maximum(before, observation, out=before)
+        if terminated is not False:
+            terminated, truncated = terminated.tolist(), truncated.tolist()
         return observation, total, terminated, truncated, info
 
 
