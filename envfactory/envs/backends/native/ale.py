@@ -8,6 +8,7 @@ import numpy as np
 from envfactory.config.settings import Config
 from envfactory.envs.backends.native.pooled import Info
 from envfactory.envs.backends.native.rules import AtariRules
+from envfactory.envs.seeds import env_seeds
 from envfactory.imports import require
 
 _INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
@@ -36,11 +37,15 @@ class AlePool:
         make = require("ale_py.vector_env").AtariVectorEnv
         self._games = [make(rules.game, 1, num_threads=1, **settings) for _ in range(config.num_envs or 1)]
         self.simulator = self._games[0]
+        # For a first reset that is given none. ALE would take the time in seconds, and the games would be alike.
+        self._first_seeds = dict(enumerate(env_seeds(None, len(self._games))))
 
     def reset(self, index: np.ndarray, seeds: Sequence[int] | None, out: np.ndarray) -> Info:
         infos = []
         for place, env in enumerate(index):
-            out[env], info = self._games[env].reset(seed=seeds and seeds[place] % 2**31)
+            first = self._first_seeds.pop(env, None)
+            seed = seeds[place] if seeds else first
+            out[env], info = self._games[env].reset(seed=seed and seed % 2**31)
             infos.append(info)
         return _joined(infos)
 
