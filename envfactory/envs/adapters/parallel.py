@@ -12,6 +12,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 from envfactory.arrays import Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
+from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators import answers
 from envfactory.errors import DataError
@@ -77,7 +78,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
                 if self._recorder:
                     self._recorder.add(agent, infos[agent], earned, length, moment)
                 if self._episode_key:
-                    infos[agent][self._episode_key] = {"r": earned, "l": length}
+                    add_report(infos[agent], self._episode_key, {"r": earned, "l": length})
         if self._raw_info:
             raw = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:

@@ -205,7 +205,7 @@ class MultiAgentVectorEnv(VectorAdapter):
                 rows.group.mask_moves(infos[agent], (self._count,))
         for agent, span in self._spans.items():
             if ended and ended.rows[span].any():
-                infos[agent] |= self._episode_info(ended.part(span))
+                self._report_episodes(infos[agent], ended.part(span))
         if self._raw_info:
             for agent, raw in self._by_agent(self._raw(observations), "raw_observations").items():
                 infos[agent]["raw_obs"] = raw

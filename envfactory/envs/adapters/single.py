@@ -11,6 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from envfactory.arrays import Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Adapter
+from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.adapters.specs import spec_of
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators import answers
@@ -97,7 +98,7 @@ class SingleEnv(Adapter, gym.Wrapper):
             if self._recorder:
                 self._recorder.add(SOLE_AGENT, info, earned, length)
             if self._episode_key:
-                info[self._episode_key] = {"r": earned, "l": length}
+                add_report(info, self._episode_key, {"r": earned, "l": length})
         return shown, rewards.item()
 
     @property

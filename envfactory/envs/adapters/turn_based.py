@@ -15,6 +15,7 @@ from pettingzoo.utils.wrappers import BaseWrapper
 from envfactory.arrays import Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
+from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators.answers import read_reward
 from envfactory.errors import ConfigError
@@ -138,7 +139,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
                 self._recorder.add(agent, self.infos[agent], earned, length, moment)
                 seat.recorded = True
             if self._episode_key:
-                self.infos[agent][self._episode_key] = {"r": earned, "l": length}
+                add_report(self.infos[agent], self._episode_key, {"r": earned, "l": length})
         if self._raw_info:
             self.infos[agent]["raw_reward"] = seat.taken
 
