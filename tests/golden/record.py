@@ -11,12 +11,14 @@ import numpy as np
 import envfactory
 from golden import answers
 from golden.scenarios import CHECKPOINTS, SCENARIOS, played
+from golden.stored import USES
 
 if __name__ == "__main__":
     if envfactory.__file__.startswith(f"{answers.HERE.parents[1]}/"):
         sys.exit(__doc__)
-    for name in sys.argv[1:] or SCENARIOS:
-        answers.write(name, SCENARIOS[name]())
+    runs = SCENARIOS | USES
+    for name in sys.argv[1:] or runs:
+        answers.write(name, runs[name]())
         if name in CHECKPOINTS:
             env = played(name, CHECKPOINTS[name])
             state = getattr(env, "pipeline", env).state_dict()
