@@ -138,6 +138,14 @@ def test_a_refused_partial_reset_changes_nothing(arguments, error, message):
     assert env.reset(options={"reset_mask": torch.ones(3, dtype=bool)})[0].tolist() == [[0, 0]] * 3
 
 
+def test_an_option_that_the_simulator_is_known_to_ignore_is_refused():
+    for simulator in (gym.make_vec("CartPole-v1", 3), gym.vector.VectorWrapper(Lab())):
+        env = envfactory.wrap(simulator)
+        env.reset()
+        with pytest.raises(ConfigError, match="not known to reset only some"):
+            env.reset(options={"env_ids": [0]})
+
+
 def test_of_gymnasiums_vector_envs_only_those_that_obey_reset_mask_are_given_it():
     with pytest.raises(ConfigError, match="resets each env by itself"):
         envfactory.to_sb3(envfactory.wrap(gym.make_vec("CartPole-v1", 2)))

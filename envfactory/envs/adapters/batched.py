@@ -66,6 +66,9 @@ class BatchedEnv(SingleAgentVectorEnv):
         rewards = (self._theirs or library).like_float(self._give(rewards), raw_rewards)
         return self._give(shown), rewards, terminated, truncated, info
 
+    def __del__(self) -> None:
+        """Gymnasium 1.2 would close the simulator, which is its owner's, also after a refused `wrap`."""
+
     def _seeds(self, given: Seeds, envs: np.ndarray | None = None) -> Any:
         """Such a simulator has one random stream, and so takes one seed."""
         seeds = super()._seeds(given, envs)

@@ -47,8 +47,8 @@ class Batched(VectorEnv):
     def read_options(self, options: dict | None, env_ids: Array = None) -> dict:
         """The options for `reset`, with a `reset_mask` if they or `env_ids` name envs in any simulator's words."""
         options = dict(options or {})
-        # The caller knows the simulator's own options, even if we don't.
-        can_reset_some = self.resets_partly or _ENV_IDX in options or _ENV_IDS in options
+        # The caller may know options of the simulator's that we don't.
+        in_own_words = (_ENV_IDX in options or _ENV_IDS in options) and not _ignores_options(self.unwrapped)
         if env_ids is not None:
             options[_ENV_IDS] = env_ids
         match [word for word in (_MASK, _ENV_IDX, _ENV_IDS) if word in options]:
@@ -58,16 +58,18 @@ class Batched(VectorEnv):
                 options[_MASK] = _mask_of(options[word], word, self.num_envs)
             case [first, second, *_]:
                 raise DataError(f"{first} and {second} both say which envs to reset. Give one.")
-        if not (can_reset_some or on_host(options[_MASK]).all()):
+        if not (self.resets_partly or in_own_words or on_host(options[_MASK]).all()):
             raise ConfigError(
                 f"{type(self.unwrapped).__name__} is not known to reset only some of its envs. Name them in its own "
-                "option, env_idx or env_ids, or reset all. If it obeys reset_mask, give it resets_partly = True."
+                "option, env_idx or env_ids, if it has one. If it obeys reset_mask, give it resets_partly = True. "
+                "If a wrapper hides the env_ids of its reset, wrap its .unwrapped. Otherwise reset all."
             )
         return options
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> Any:
         """Takes what `read_options` gave, with any `reset_mask` in the simulator's own kind of array."""
-        options, arguments = dict(options or {}), {}
+        options = dict(options or {})
+        arguments: dict[str, Array] = {}
         mask = options.pop(_MASK, None)
         if self._word:
             named = {word: options.pop(word) for word in (_ENV_IDX, _ENV_IDS) if word in options}
@@ -92,6 +94,9 @@ class Batched(VectorEnv):
 
     def close_extras(self, **options: Any) -> None:
         self.env.close(**options)
+
+    def __del__(self) -> None:
+        """Gymnasium 1.2 would close the simulator, which is its owner's, also after a refused `wrap`."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":
@@ -122,7 +127,7 @@ def _word_for_partial_reset(env: Any) -> str | None:
     """None where nothing shows that it can reset some envs alone: most simulators ignore options they don't know."""
     if (says := _attribute(env, "resets_partly")) is not None:
         return _MASK if says else None
-    if _ENV_IDS in inspect.signature(env.reset).parameters:
+    if _takes_env_ids(env):
         return _ENV_IDS
     if _is_from(core := getattr(env, "unwrapped", env), "mani_skill"):
         return _ENV_IDX
@@ -130,6 +135,14 @@ def _word_for_partial_reset(env: Any) -> str | None:
     # Gymnasium defines that mode by `reset_mask`.
     promises = getattr(env, "metadata", {}).get("autoreset_mode") in (AutoresetMode.DISABLED, "Disabled")
     return _MASK if obeys or promises else None
+
+
+def _takes_env_ids(env: Any) -> bool:
+    return _ENV_IDS in inspect.signature(env.reset).parameters
+
+
+def _ignores_options(core: Any) -> bool:
+    return _takes_env_ids(core) or type(core).__module__.startswith("gymnasium.")
 
 
 def _declared_autoreset(env: Any) -> AutoresetMode | None:
