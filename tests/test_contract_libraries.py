@@ -25,6 +25,7 @@ FIRST = np.array([[1, 1, 1], [0, 0, 0], [0, 1, 0], [0, 1, 0], [0, 0, 0], [0, 0, 
 
 def pipelines(family, name):
     def build(space, actions, stacks):
+        stacks = {"seed": 0} | stacks
         if name not in FOR_AGENTS_ONLY:
             return Pipeline.from_config(stacks, space, actions)
         wide = spaces.Box(-1, 1, (5,))

@@ -133,7 +133,7 @@ def test_every_other_shared_id_is_refused():
 @pytest.mark.parametrize("env_id", ["Humanoid-v4", "HumanoidStandup-v4"])
 def test_a_humanoid_feels_the_ground(env_id):
     env = envfactory.make({"env": env_id, "num_envs": 1, "backend": "envpool"})
-    env.reset()
+    env.reset(seed=0)
     assert max(abs(env.step(np.zeros((1, 17)))[0][0, 292:]).max() for _ in range(40)) > 1
 
 

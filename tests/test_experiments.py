@@ -38,7 +38,7 @@ WITHOUT_A_SCREEN = """
 import envfactory, numpy as np
 from gymnasium.utils.env_checker import check_env
 
-env = envfactory.make("dmc_pixels")
+env = envfactory.make("dmc_pixels", "seed=0")
 first, second = env.reset()[0], env.step(np.ones(6))[0]
 assert first.shape == (9, 84, 84) and first.dtype == np.uint8 and first.std() > 10
 assert (second[:6] == first[:6]).all() and (second[6:] != first[6:]).any()

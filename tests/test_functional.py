@@ -32,7 +32,7 @@ STEPS, ROWS = 4, 5
 
 
 def pipeline(stacks=STACKS, space=SPACE):
-    return Pipeline.from_config(stacks, space, ACTION)
+    return Pipeline.from_config({"seed": 0} | stacks, space, ACTION)
 
 
 def tape(rows=ROWS):
@@ -184,7 +184,7 @@ def test_tracing_a_live_pipeline_is_refused():
 
 @pytest.mark.parametrize("layout", [[], ["num_envs=2"]])
 def test_a_numpy_env_reads_torch_actions(layout):
-    ours, theirs = (envfactory.make("env=Pendulum-v1", *layout) for _ in range(2))
+    ours, theirs = (envfactory.make("env=Pendulum-v1", "seed=0", *layout) for _ in range(2))
     ours.reset(), theirs.reset()
     action = ours.action_space.sample()
     assert_same(ours.step(torch.tensor(action, requires_grad=True) * 1)[:2], theirs.step(action)[:2])

@@ -52,7 +52,7 @@ def test_a_time_limit_is_passed_down():
 @pytest.mark.parametrize("backend", ["native", "envpool"])
 def test_rewards_are_not_clipped_unless_asked(backend):
     env = envfactory.make("atari", "env=ALE/MsPacman-v5", "num_envs=1", f"backend={backend}", "rewards=none")
-    env.reset()
+    env.reset(seed=0)
     assert max(env.step([3])[1][0] for _ in range(90)) == 10
 
 

@@ -124,7 +124,7 @@ STACKS = pytest.mark.parametrize("stages", [(), HISTORY], ids=["stateless", "his
 def played(*stages):
     """A frozen pipeline, and D4RL's arrays of three episodes: raw, and as the live env showed them."""
     costs = "wrappers.costs._target_=test_recorded_data.Costs", "rewards.add_info.weights.cost=2"
-    env = envfactory.make("mujoco", "env=CartPole-v1", "raw_info=true", *costs, *stages)
+    env = envfactory.make("mujoco", "env=CartPole-v1", "seed=0", "raw_info=true", *costs, *stages)
     env.reset()
     env.step(0)
     env.pipeline.freeze()

@@ -45,7 +45,7 @@ def first_observations(*overrides):
 def test_seeding():
     assert_same(first_observations("seed=1"), first_observations("seed=1"))
     assert not np.isin(first_observations("seed=1"), first_observations("seed=2")).any()
-    assert (first_observations("seed=null") != first_observations("seed=null")).any()
+    assert (first_observations() != first_observations()).any()
     seeded = envfactory.make("env=CartPole-v1", "num_envs=3").reset(seed=5)[0]
     assert_same(seeded[2], gym.make("CartPole-v1").reset(seed=7)[0])
 

@@ -123,9 +123,11 @@ def check(composed: Mapping[str, Any]) -> Config:
         names = silence if isinstance(silence, list | tuple) else [silence]
         given["silence"] = [name for name in names if name not in _RETIRED_WARNINGS]
     settings = read_parameters(Settings, given, "", SECTIONS)
+    autoreset = settings.pop("autoreset")
     config = Config(
-        **settings | {"autoreset": settings["autoreset"] or "next_step"},
-        autoreset_is_given=settings["autoreset"] is not None,
+        **settings,
+        autoreset=autoreset or "next_step",
+        autoreset_is_given=autoreset is not None,
         env_kwargs=without_blanks(_section(composed, "env_kwargs")),
         reset_options=without_blanks(_section(composed, "reset_options")),
         per_env=read_per_env(composed.get("per_env")),
