@@ -51,12 +51,12 @@ def test_jobs_are_found_in_any_layout_with_hydras_own_file_of_overrides(cli):
 
 
 def test_records_made_without_hydra_are_told_apart_by_their_configs(cli):
-    for number, (filters, seed) in enumerate([({}, 0), ({}, 1), ({"mean_std": {"clip": 5}}, 0)]):
-        fake_record(f"out/{number}", [], flat(number), config={"filters": filters, "seed": seed})
+    for number, (given, seed) in enumerate([({}, 0), ({}, 1), ({"wind": {"speed": 5}}, 0)]):
+        fake_record(f"out/{number}", [], flat(number), config={"env_kwargs": given, "seed": seed})
     variants = cli("report", "out", "--json").json["variants"]
     assert [(*one["swept"].items(), one["returns"]) for one in variants] == [
-        (("filters.mean_std.clip", "5"), [2]),
-        (("filters.mean_std.clip", "(unset)"), [0, 1]),
+        (("env_kwargs.wind.speed", "5"), [2]),
+        (("env_kwargs.wind.speed", "(unset)"), [0, 1]),
     ]
 
 

@@ -1,8 +1,10 @@
 """`record`: every kind of env writes the episodes that it reports."""
 
+import contextlib
 import copy
 import json
 import multiprocessing
+import resource
 import signal
 import subprocess
 import sys
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 from batched_envs import BatchedTapes
 from fakes import undrawn  # noqa: F401
-from tools import python, wait_until
+from tools import assert_same, python, wait_until
 
 import envfactory
 from envfactory import ConfigError, Pipeline
@@ -47,6 +49,14 @@ def play(env, episodes):
         while not env.step(0)[2]:
             pass
     return env
+
+
+def first_observation(*arguments):
+    with contextlib.closing(envfactory.make("env=Pendulum-v1", "seed=3", *arguments)) as env:
+        first = env.reset()[0].tolist()
+        for _ in range(200):
+            env.step([0.0])
+    return first
 
 
 def recorded(role="training"):
@@ -93,9 +103,10 @@ def test_each_of_many_agents_has_its_own_episodes(layout, cli):
 
 
 @pytest.mark.trial
+@pytest.mark.parametrize("on_host", [True, False])
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
-def test_a_simulator_of_tensors_records_on_the_path_that_a_gpu_takes(mode, monkeypatch):
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: False)
+def test_a_simulator_of_tensors_records_also_on_the_path_that_a_gpu_takes(mode, on_host, monkeypatch):
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host)
     envs, reported = envfactory.wrap(simulator := BatchedTapes("torch", mode), "record=out"), []
     envs.reset(seed=0)
     for _ in range(9):
@@ -134,7 +145,103 @@ def test_copies_and_forks_write_only_their_own_episodes():
     child.start()
     child.join()
     env.close()
-    assert [length for _, length, _ in recorded()] == [1, 2, 2, 3]
+    assert [length for _, length, _ in recorded()] == [1, 2, 2, 3] and saved_count() == 2 + 3 + 3 + 4
+
+
+def count(env):
+    return env.pipeline.statistics()["filters.mean_std"]["count"]
+
+
+def test_a_job_that_starts_again_goes_on_from_the_records_statistics_bit_for_bit():
+    (first := play(envfactory.make(*COUNTS), 3)).close()
+    second = envfactory.make(*COUNTS)
+    assert_same(second.pipeline.statistics(), first.pipeline.statistics())
+    play(second, 1).close()
+    assert count(second) == 9 + 2
+    assert_same(Pipeline.load("out/pipeline.safetensors").statistics(), second.pipeline.statistics())
+
+
+def test_restore_chooses_where_a_job_starts_and_the_record_loses_nothing():
+    play(envfactory.make(*COUNTS), 3).close()
+    play(envfactory.make(*COUNTS, "record=other"), 1).close()
+    (env := play(envfactory.make(*COUNTS, "restore=other/pipeline.safetensors"), 1)).close()
+    assert (count(env), saved_count()) == (2 + 2, 9 + 2 + 2)
+
+
+def test_the_file_pools_envs_that_share_nothing():
+    one, other, unused = (envfactory.make(*COUNTS) for _ in range(3))
+    for env in (play(one, 3), play(other, 1), unused, one):
+        env.close()
+    saved = Pipeline.load("out/pipeline.safetensors").statistics()["filters.mean_std"]
+    seen = [0, 1, 0, 1, 2, 0, 1, 2, 3, 0, 1]
+    assert (saved["count"], *saved["mean"], *saved["var"]) == pytest.approx((11, np.mean(seen), np.var(seen)), 1e-3)
+    assert (count(one), count(other)) == (9, 2)
+
+
+def test_statistics_that_are_set_again_are_not_counted_again():
+    play(envfactory.make(*COUNTS), 3).close()
+    env = envfactory.make(*COUNTS)
+    env.pipeline.set_statistics(env.pipeline.statistics())
+    play(env, 1).close()
+    assert saved_count() == 9 + 2
+
+
+def test_close_right_after_a_load_saves_the_pipeline():
+    state = play(envfactory.make(*COUNTS, "record=false"), 3).pipeline.state_dict()
+    env = envfactory.make(*COUNTS)
+    env.reset()
+    env.pipeline.load_state_dict(state)
+    env.close()
+    assert saved_count() == 9
+
+
+def test_a_job_that_starts_again_replays_no_start_and_still_repeats():
+    attempts = [first_observation("record=out") for _ in range(3)]
+    assert attempts[0] == first_observation() and len({*map(tuple, attempts)}) == 3
+    assert [first_observation("record=again") for _ in range(3)] == attempts
+
+
+@pytest.mark.parametrize("change", ["env_kwargs.g=3", "reset_options.x_init=0.1", "per_env=[{env_kwargs:{g:3}}]"])
+def test_another_task_is_refused(change):
+    arguments = "env=Pendulum-v1", "num_envs=2", "record=out"
+    envfactory.make(*arguments).close()
+    with pytest.raises(ConfigError, match=f"other {change.partition('=')[0].partition('.')[0]}"):
+        envfactory.make(*arguments, change)
+    envfactory.make(*arguments, "num_envs=3", "seed=5", "env_kwargs.render_mode=rgb_array").close()
+
+
+def test_a_record_from_before_a_stage_had_a_parameter_goes_on():
+    envfactory.make(*COUNTS, "connectors.delay.steps=1").close()
+    manifest = json.loads(Path("out/record.json").read_text())
+    del manifest["config"]["connectors"]["delay"]["padding"]
+    Path("out/record.json").write_text(json.dumps(manifest))
+    play(envfactory.make(*COUNTS, "connectors.delay.steps=1"), 1).close()
+    assert len(recorded()) == 1
+
+
+def test_only_a_run_claims_a_learner(cli):
+    envfactory.make(*COUNTS).close()
+    cli("run", *COUNTS, "record=run", "steps=6", "evaluation={episodes:1,times:1}")
+    own, run = (json.loads(Path(folder, "record.json").read_text())["config"] for folder in ("out", "run"))
+    assert run.keys() - own.keys() == {"learner", "steps", "evaluation"}
+    assert "learner" not in Path("out/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("room", [0, 5, 40])
+def test_a_full_disk_loses_and_repeats_no_episode_and_nothing_follows_half_a_line(room):
+    env = play(envfactory.make(*COUNTS), 1)
+    env.close()
+    [table] = Path("out/episodes").iterdir()
+    play(env, 3)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (full := table.stat().st_size + room, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            env.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    play(env, 1).close()
+    assert [length for _, length, _ in recorded()] == [1, 2, 3, 4, 5] and table.stat().st_size == full
 
 
 def test_episodes_reach_the_disk_while_the_env_stands_still(monkeypatch):
@@ -150,10 +257,21 @@ PLAYS = f"import envfactory, test_record; test_record.play(envfactory.make(*{COU
 @pytest.mark.trial
 def test_a_killed_trainer_and_one_that_never_closes_keep_their_episodes():
     with subprocess.Popen([sys.executable, "-c", f"{PLAYS}; input()"], stdin=subprocess.PIPE) as trainer:
-        wait_until(lambda: len(recorded()) == 3)
+        wait_until(Path("out/pipeline.safetensors").exists)
         trainer.send_signal(signal.SIGKILL)
     python(PLAYS)
-    assert len(recorded()) == 6 and saved_count() == 9
+    assert len(recorded()) == 6 and saved_count() == 18
+
+
+@pytest.mark.parametrize(("given", "where"), [("true", "out"), ("elsewhere", "elsewhere")])
+def test_the_report_of_a_recorded_run_gives_its_own_score(cli, given, where):
+    arguments = "env=CartPole-v1", "steps=400", "num_envs=8", f"record={given}", "hydra.run.dir=out", "--json"
+    result = cli("run", *arguments).json
+    assert result["seed"] == 0 == envfactory.load_config("out/config.yaml").seed
+    assert cli("report", where, "--json").json["variants"][0]["returns"] == [result["mean_return"]]
+    if given == "true":
+        Path("out/attempt.json").unlink()  # as in 0.1.0
+        assert cli("report", where, "--json").json["variants"][0]["returns"] == [result["mean_return"]]
 
 
 def test_a_run_records_in_its_directory_and_explain_does_not(cli):

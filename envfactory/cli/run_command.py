@@ -21,7 +21,7 @@ def execute(options: argparse.Namespace) -> Output:
     section = {key: value for key, value in composed.hydra.items() if key not in ("sweeper", "launcher")}
     lines = [line for line in composed.hydra_overrides if line in request.overrides or "hydra/launcher" not in line]
     with contextlib.closing(Run(config)) as run:
-        wanted = output_directory(load_hydra(section, lines), "run", config.as_mapping(), request.overrides)
+        wanted = output_directory(load_hydra(section, lines), "run", run.config.as_mapping(), request.overrides)
         with claim(*wanted) as directory:
             say(*(warning(dataclasses.asdict(advice)) for advice in run.warnings))
             with progress_bar("steps", config.steps) as (_, update):

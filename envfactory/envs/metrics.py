@@ -32,6 +32,15 @@ def numbers_in_batch(info: Mapping[Any, Any], agent: Any, env: int) -> dict[str,
     )
 
 
+def on_host(info: Mapping[Any, Any], shape: tuple[int, ...]) -> dict[Any, np.ndarray]:
+    """The entries that have one value for each env, as NumPy's arrays, whichever library and device they came on."""
+    return {
+        key: column if isinstance(column, np.ndarray) else np.array(column.tolist())  # NumPy has no bfloat16
+        for key, column in info.items()
+        if getattr(column, "shape", None) == shape and hasattr(column, "tolist")
+    }
+
+
 def _is_metric(key: Any) -> bool:
     return isinstance(key, str) and key not in NOT_METRICS and not key.startswith("_") and key.isprintable()
 
@@ -39,4 +48,6 @@ def _is_metric(key: Any) -> bool:
 def _is_number(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.ndim == 0 and value.dtype.kind in "biuf"
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):  # of torch or JAX
+        value = value.item()
     return isinstance(value, int | float)

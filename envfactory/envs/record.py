@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import sys
 import threading
 import uuid
 import weakref
@@ -13,25 +14,29 @@ from pathlib import Path
 from time import time_ns
 from typing import Any
 
+import numpy as np
 import yaml
 
 from envfactory.arrays import Library
 from envfactory.config.host import job_overrides
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
-from envfactory.envs.metrics import LENGTH, NOT_METRICS, RETURN, numbers_in, numbers_in_batch
+from envfactory.envs.attempts import EPISODES, TRAINING, Presence, watch
+from envfactory.envs.metrics import LENGTH, NOT_METRICS, RETURN, numbers_in, numbers_in_batch, on_host
+from envfactory.envs.pool import PIPELINE, Pool
+from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.files import read_document, write_atomically, write_document
-from envfactory.pipeline import file
 from envfactory.pipeline.driver import Ended
 from envfactory.pipeline.plan import SOLE_AGENT, Plan
 from envfactory.stages.spec import STACKS
-from envfactory.stages.stack import stacks_in_brief
+from envfactory.stages.stack import read_stacks, stacks_as_mapping, stacks_in_brief
 from envfactory.versions import installed_versions
 
 FORMAT, VERSION = "envfactory.record", 1
-MANIFEST, EPISODES, CONFIG, PIPELINE = "record.json", "episodes", "config.yaml", "pipeline.safetensors"
-TRAINING, EVALUATION = "training", "evaluation"
+MANIFEST, CONFIG = "record.json", "config.yaml"
+EVALUATION = "evaluation"
+ONLY_FOR_RUNS = "steps", "learner", "evaluation"
 COLUMNS, INFO_PREFIX = ("time", "agent", RETURN, LENGTH), "info."
 FLUSH_SECONDS = 2.0
 
@@ -40,20 +45,16 @@ Episode = tuple[int, int, float, int, Mapping[str, float]]
 _NO_NUMBERS: dict[str, float] = {}
 
 
-def start_record(directory: Path, config: Config, plan: Plan) -> None:
+def start_record(directory: Path, config: Config, plan: Plan, by_run: bool = False) -> None:
     """Begin a record, or check that the one in the directory can be continued."""
     written = config.replace(record=False).as_mapping()  # so that repeating the config adds nothing to this record
-    # A config that was given in Python may hold objects, and JSON has no infinity.
-    plain = json.loads(json.dumps(written, default=_kind_of, skipkeys=True), parse_constant=str)
+    written = {key: value for key, value in written.items() if by_run or key not in ONLY_FOR_RUNS}
+    plain = _plain(written)
     has_pipeline = (directory / PIPELINE).exists()  # before the manifest, which another env would write first
     if (directory / MANIFEST).exists():
         earlier = read_document(directory / MANIFEST, FORMAT, VERSION).get("config", {})
-        changed = [key for key in ("env", *STACKS) if repr(earlier.get(key)) != repr(plain[key])]
-        if changed and not plan.follows:
-            raise ConfigError(
-                f"record is {directory}, which holds the episodes of a config with other {changed[0]}: "
-                f"{earlier.get(changed[0])} there, and {plain[changed[0]]} here. Choose another directory."
-            )
+        if not plan.follows:
+            _refuse_another_task(directory, as_of_today(earlier), as_of_today(plain))
         return
     if has_pipeline:
         raise ConfigError(f"record is {directory}, whose {PIPELINE} would be overwritten. Choose another directory.")
@@ -71,8 +72,39 @@ def start_record(directory: Path, config: Config, plan: Plan) -> None:
             write_atomically(directory / CONFIG, as_yaml(written).encode())
 
 
-def _kind_of(value: object) -> str:
-    return f"<{type(value).__name__}>"
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that was given in Python may hold objects, and JSON has no infinity."""
+    return json.loads(json.dumps(config, default=_plain_value, skipkeys=True), parse_constant=str)
+
+
+def _plain_value(value: Any) -> object:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else f"<{type(value).__name__}>"
+
+
+def as_of_today(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, with the defaults of the parameters that its stages have gained since."""
+    try:
+        return {**config, **_plain(stacks_as_mapping(read_stacks(config, import_targets=False)))}
+    except ConfigError:  # it held an object
+        return dict(config)
+
+
+def _refuse_another_task(directory: Path, earlier: dict[str, Any], config: dict[str, Any]) -> None:
+    for key in ("env", "env_kwargs", "reset_options", "per_env", *STACKS):
+        there, here = earlier.get(key), config[key]
+        if not _alike(there, here) or (key in STACKS and list(there or ()) != list(here)):
+            raise ConfigError(
+                f"record is {directory}, which holds the episodes of a config with other {key}: "
+                f"{there} there, and {here} here. Choose another directory."
+            )
+
+
+def _alike(there: Any, here: Any) -> bool:
+    if isinstance(there, dict) and isinstance(here, dict):
+        return all(_alike(there.get(key), here.get(key)) for key in {*there, *here} - {"render_mode"})
+    if isinstance(there, list) and isinstance(here, list):
+        return len(there) == len(here) and all(map(_alike, there, here))
+    return there == here or str(there).startswith(("<ndarray>", "<float", "<int", "<bool"))  # as 0.1.0 wrote NumPy's
 
 
 class Recorder:
@@ -84,6 +116,8 @@ class Recorder:
     def __init__(self, directory: Path, plan: Plan) -> None:
         self._directory, self._plan = directory, plan
         self._places = {agent: place for place, agent in enumerate(plan.blueprint.spaces)}
+        self._pool = None if plan.follows else Pool(directory, plan)
+        self._goes_on = False
         self._start_anew()
         _everyone.add(self)
 
@@ -96,6 +130,35 @@ class Recorder:
         self._lock = threading.Lock()
         self._path: Path | None = None
         self._keys: list[str] = []
+        self._presence: Presence | None = None
+
+    def go_on(self, restored: bool) -> None:
+        """Take up where the record's earlier attempts stopped. A run doesn't, since its learner starts anew."""
+        if self._pool:
+            self._pool.go_on(restored)
+            self._goes_on = True
+        watch(self._directory)
+
+    def begin(self) -> Presence:
+        """The env is in use. One that is made only for its spaces never is."""
+        if self._presence is None:
+            watch(self._directory)
+            self._presence = Presence(self._directory)
+        return self._presence
+
+    def unplayed(self, seeds: list[int]) -> list[int]:
+        """In place of the config's seeds, from which an earlier attempt has started already."""
+        if not (self._goes_on and (earlier := self.begin().earlier_episodes)):
+            return seeds
+        return [derived_seed(seed, f"after {earlier} episodes") or 0 for seed in seeds]
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            presence, self._presence = self._presence, None
+            if presence:
+                presence.end(sys.exception())  # also that of a `finally` or a `with` that is closing the env
 
     def add(self, agent: Any, info: Mapping[Any, Any], earned: float, length: int, moment: int = 0) -> None:
         """One agent's episode, with its last `info`. Agents that end together share a `moment`, and so a score."""
@@ -108,8 +171,8 @@ class Recorder:
         """One agent's episodes that a vector env's step ended. `ended` has a row for each env."""
         rows, returns, lengths = ended if library.host else map(library.to_numpy, ended)
         moment, place, has_numbers = moment or time_ns(), self._places[agent], not NOT_METRICS.issuperset(info)
-        if has_numbers and not library.host and rows.any():
-            info = {key: library.to_numpy(one) for key, one in info.items() if getattr(one, "shape", ()) == rows.shape}
+        if has_numbers and rows.any():
+            info = on_host(info, rows.shape)
         for env in rows.nonzero()[0].tolist():
             numbers = numbers_in_batch(info, SOLE_AGENT, env) if has_numbers else _NO_NUMBERS
             self._waiting.append((moment, place, returns.item(env), lengths.item(env), numbers))
@@ -117,6 +180,7 @@ class Recorder:
             self._start_timer()
 
     def _start_timer(self) -> None:
+        self.begin()  # a copy goes on without a reset
         self._timer = timer = threading.Timer(FLUSH_SECONDS, self.flush)
         timer.daemon = False  # so that a program which never closes its env waits for it
         timer.start()
@@ -128,11 +192,11 @@ class Recorder:
                 timer.cancel()
             if taken := self._waiting[:]:
                 self._append(taken)
-                del self._waiting[: len(taken)]
-            if not self._plan.follows:
-                file.save(self._plan, (), self._directory / PIPELINE)
+            if self._pool:
+                self._pool.save()
 
     def _append(self, episodes: list[Episode]) -> None:
+        """Those that reach the disk wait no longer, even if the write then fails."""
         keys = list(dict.fromkeys([*self._keys, *(key for episode in episodes for key in episode[4])]))
         # Forgotten until the write has succeeded, so that nothing is ever appended to half a line.
         path, self._path = self._path, None
@@ -146,8 +210,12 @@ class Recorder:
         lines = [f"{moment // 1000},{agent},{earned},{length}" for moment, agent, earned, length, _ in episodes]
         for key in keys:
             lines = [f"{line},{episode[4].get(key, 'nan')}" for line, episode in zip(lines, episodes, strict=True)]
-        with path.open("ab") as table:
-            table.write("\n".join([*lines, ""]).encode())
+        text, size = "\n".join([*lines, ""]).encode(), path.stat().st_size
+        try:
+            with path.open("ab") as table:
+                table.write(text)
+        finally:
+            del self._waiting[: text.count(b"\n", 0, path.stat().st_size - size)]
         self._path, self._keys = path, keys
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from envfactory.envs.attempts import EPISODES, TRAINING
 from envfactory.envs.metrics import LENGTH, RETURN
-from envfactory.envs.record import COLUMNS, EPISODES, EVALUATION, INFO_PREFIX, TRAINING
+from envfactory.envs.record import COLUMNS, EVALUATION, INFO_PREFIX
 from envfactory.errors import ConfigError
 from envfactory.reports.jobs import Measure, Outcome, Series, series_of
 from envfactory.runs.directory import FAILED, UNFINISHED

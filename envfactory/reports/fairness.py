@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from envfactory.envs.attempts import TRAINING
 from envfactory.envs.metrics import RETURN
-from envfactory.envs.record import EVALUATION, TRAINING
+from envfactory.envs.record import EVALUATION
 from envfactory.envs.simulators.meter import SIMULATOR_RETURN
 from envfactory.reports.jobs import Measure, ReportedJob, Series
 
@@ -53,7 +54,7 @@ def cautions(jobs: Sequence[ReportedJob], measure: Measure) -> Iterator[str]:
     reached = {job.name: one.steps[-1] for job in jobs if (one := series_for(job, measure))}
     usual = statistics.median(reached.values())
     if short := [job for job in jobs if reached.get(job.name, usual) < usual / 2]:
-        yield f"{_named(short)} got less than half as far as most, and may have crashed or still be running."
+        yield f"{_named(short)} got less than half as far as most, and may have stopped early."
 
 
 def _named(jobs: Sequence[ReportedJob]) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 
 import yaml
 
-from envfactory.envs import record
+from envfactory.envs import attempts, record
 from envfactory.errors import ConfigError
 from envfactory.files import read_document
 from envfactory.reports.episodes import score_record
+from envfactory.reports.from_sweep import outcome_of
 from envfactory.reports.jobs import Jobs, Outcome, ReportedJob
-from envfactory.runs.directory import FAILED, UNFINISHED
+from envfactory.runs.directory import FAILED, RUNNING, UNFINISHED, read_result
 from envfactory.stages.params import format_value
 from envfactory.sweeps.directory import MANIFEST
 
@@ -33,7 +34,8 @@ def recorded_jobs(directory: Path) -> Jobs:
     if any(job.overrides for job in jobs):
         settings = [_settings_of(job.overrides) for job in jobs]
     else:  # not Hydra's jobs, so only their configs can tell them apart
-        settings = [dict(_flat(job.config)) for job in jobs]
+        unused = {key for key in record.ONLY_FOR_RUNS for job in jobs if job.config and key not in job.config}
+        settings = [dict(_flat({key: job.config[key] for key in job.config if key not in unused})) for job in jobs]
     known = [own for job, own in zip(jobs, settings, strict=True) if job.overrides or job.config]
     keys = [key for key in dict.fromkeys(key for own in known for key in own) if key.split(".")[-1] != "record"]
     seeds = [key for key in keys if key.lower().endswith("seed")]
@@ -79,13 +81,28 @@ def _read_job(root: Path, folder: Path, overrides: Path | None) -> ReportedJob:
             overrides=job.overrides or [*map(str, about["overrides"])],
             env=str(about["config"]["env"]),
             stacks=dict(about["stages"]),
-            config=dict(about["config"]),
+            config=record.as_of_today(about["config"]),
         )
-        return dataclasses.replace(job, outcome=score_record(folder, about["agents"], dict(about["versions"])))
+        return dataclasses.replace(job, outcome=_outcome(folder, about))
     except ConfigError as error:  # one damaged job need not hide the rest
         return dataclasses.replace(job, outcome=Outcome(FAILED, str(error)))
     except (OSError, LookupError, TypeError, ValueError, yaml.YAMLError) as error:
         return dataclasses.replace(job, outcome=Outcome(FAILED, f"the record in {folder} is damaged ({error!r})."))
+
+
+def _outcome(folder: Path, about: Mapping[str, Any]) -> Outcome:
+    markers = attempts.markers_held(folder)
+    if any(markers):
+        return Outcome(RUNNING)
+    attempt = attempts.read_attempt(folder)
+    if "error" in attempt:
+        return Outcome(FAILED, str(attempt["error"]))
+    if markers:
+        return Outcome(FAILED, "it was killed, or exited before its end.")
+    result = attempt.get("result") if attempt else read_result(folder)  # 0.1.0 noted no attempt
+    if result and not result.get("damaged"):  # a trainer may have a result.json of its own
+        return outcome_of(result)
+    return score_record(folder, about["agents"], dict(about["versions"]))
 
 
 def _without_repeats(jobs: list[ReportedJob]) -> tuple[list[ReportedJob], list[str]]:

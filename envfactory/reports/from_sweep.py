@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import yaml
 
+from envfactory.envs.attempts import is_locked
 from envfactory.envs.metrics import RETURN
 from envfactory.errors import ConfigError
 from envfactory.reports.jobs import Jobs, Measure, Outcome, ReportedJob, series_of
-from envfactory.runs.directory import FAILED, OK, RESULT, UNFINISHED, read_result
+from envfactory.runs.directory import FAILED, LOCK, OK, RESULT, RUNNING, UNFINISHED, read_result
 from envfactory.sweeps.directory import job_directory, label, read_sweep
 
 
@@ -37,14 +38,18 @@ def _outcome(directory: Path) -> Outcome:
     """One damaged file need not hide the rest."""
     try:
         result = read_result(directory) or {"status": UNFINISHED}
-        return _finished(result) if result["status"] == OK else Outcome(str(result["status"]), result.get("error"))
+        if result["status"] == UNFINISHED and (directory / LOCK).exists() and is_locked(directory / LOCK):
+            return Outcome(RUNNING)
+        return outcome_of(result)
     except ConfigError as error:
         return Outcome(FAILED, str(error))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         return Outcome(FAILED, f"{directory / RESULT} is damaged ({error!r}). Remove it, and --resume the sweep.")
 
 
-def _finished(result: dict[str, Any]) -> Outcome:
+def outcome_of(result: dict[str, Any]) -> Outcome:
+    if result["status"] != OK:
+        return Outcome(str(result["status"]), result.get("error"))
     steps, returns = np.array([[point["steps"], point["mean_return"]] for point in result["curve"]], float).T
     # A run of the first release has no metrics, and only the last return of each group.
     last_returns = result.get("returns_by_agent", {}) | result["returns_by_group"]

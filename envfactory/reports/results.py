@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from envfactory.envs.attempts import TRAINING
 from envfactory.envs.metrics import RETURN
-from envfactory.envs.record import EVALUATION, TRAINING
+from envfactory.envs.record import EVALUATION
 from envfactory.envs.simulators.meter import SIMULATOR_RETURN
 from envfactory.errors import ConfigError, suggest
 from envfactory.reports.across import Effect, Overall, effects_of, rank_overall

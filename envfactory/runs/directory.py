@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from envfactory.envs import record
+from envfactory.envs import attempts, record
 from envfactory.errors import ConfigError
 from envfactory.files import (
     NewerFormatError,
@@ -27,6 +27,7 @@ POLICY_FORMAT, POLICY_VERSION = "envfactory.policy", 1
 CONFIG, RESULT, PIPELINE, POLICY = FILES = "config.yaml", "result.json", "pipeline.safetensors", "policy.safetensors"
 LOCK = ".lock"
 OK, FAILED, UNFINISHED = "ok", "failed", "unfinished"
+RUNNING = "running"  # only in a report: a file can't say it, since a kill would make it untrue
 
 # What a result's values look like. A list gives the shape of each item, and the key `str` that of each value.
 _SHAPES: dict[str, Any] = {
@@ -67,11 +68,16 @@ def claim(wanted: Path, timed: bool) -> Iterator[Path]:
                 raise ConfigError(
                     f"hydra.run.dir is {wanted}, whose {present[0]} would be overwritten. Choose another."
                 )
-            earlier = new_directory(directory / "earlier")
-            for name in (*FILES, record.MANIFEST, record.EPISODES):
-                if (directory / name).exists():
-                    (directory / name).rename(earlier / name)
+            set_aside(directory)
         yield directory
+
+
+def set_aside(directory: Path) -> None:
+    """Move a run and its record into `earlier`."""
+    earlier = new_directory(directory / "earlier")
+    for name in (*FILES, record.MANIFEST, attempts.EPISODES, attempts.ATTEMPT, attempts.MARKERS):
+        if (directory / name).exists():
+            (directory / name).rename(earlier / name)
 
 
 def keep_restored(directory: Path, pipeline: bytes) -> Path:

@@ -11,7 +11,9 @@ from envfactory.advice.health import Health
 from envfactory.advice.stacks import stack_warnings
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
+from envfactory.envs import attempts
 from envfactory.envs.adapters import adapter_of, plan_of
+from envfactory.envs.record import start_record
 from envfactory.envs.seeds import derived_seed
 from envfactory.factory import build
 from envfactory.files import write_atomically
@@ -24,9 +26,9 @@ from envfactory.versions import installed_versions
 
 
 def resolved(config: Config) -> Config:
-    """The config with its learner checked and spelt out, so that it means the same later and elsewhere."""
+    """The config with a seed, and its learner checked and spelt out, so that it means the same later and elsewhere."""
     restore = config.restore and os.path.abspath(os.path.expanduser(config.restore))
-    return config.replace(learner=read_learner(config.learner)[1], restore=restore, seed_is_given=True)
+    return config.replace(learner=read_learner(config.learner)[1], restore=restore, seed=config.seed or 0)
 
 
 class Run:
@@ -42,7 +44,7 @@ class Run:
             self.config = self.config.replace(backend="sync")
             self._env = self._build()
         try:
-            self.learner.setup(self._env, derived_seed(config.seed, "learner"))
+            self.learner.setup(self._env, derived_seed(self.config.seed, "learner"))
             self.warnings = stack_warnings(plan_of(self._env), config.silence)
             # Read now, since the run may be about to replace that very file.
             self._restored = Path(self.config.restore).read_bytes() if self.config.restore else None
@@ -70,9 +72,11 @@ class Run:
         if self._restored is not None:
             config = config.replace(restore=str(files.keep_restored(directory, self._restored)))
         write_atomically(directory / files.CONFIG, as_yaml(config.as_mapping()).encode())
+        recorded_in = Path(config.record) if isinstance(config.record, str) else directory if config.record else None
         try:
-            if config.record:
-                adapter_of(self._env)._record_to(directory if config.record is True else Path(config.record))
+            if recorded_in:
+                start_record(recorded_in, self.config, plan_of(self._env), by_run=True)
+                adapter_of(self._env)._record_to(recorded_in)
             result = {"status": files.OK} | self.train(on_progress) | about
             files.write_weights(directory, self.learner.weights())
         except (Exception, SystemExit) as error:
@@ -81,6 +85,8 @@ class Run:
         finally:  # whatever went wrong, the statistics are whole
             self.pipeline.save(directory / files.PIPELINE)
         files.write_result(directory, result)
+        if recorded_in:  # its episodes also hold those that the scoring played and did not count
+            attempts.note(recorded_in, result=result)
         return result
 
     def score(self) -> Score:

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from envfactory.config.load import read_config
+from envfactory.config.yaml_file import as_yaml
 from envfactory.errors import ConfigError
 from envfactory.files import new_directory, read_document, write_document
 from envfactory.runs.directory import holding
@@ -47,13 +51,25 @@ def claim(sweep: Sweep, wanted: Path, timed: bool) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     with holding(directory, "hydra.sweep.dir"):
         if (directory / MANIFEST).exists():
-            if [job.config for job in read_sweep(directory).jobs] != [job.config for job in sweep.jobs]:
+            stored = read_sweep(directory).jobs
+            if len(stored) != len(sweep.jobs) or not all(map(_is_same, stored, sweep.jobs)):
                 raise ConfigError(f"{directory} holds another sweep. Choose another hydra.sweep.dir, or --resume it.")
         elif taken := [path.name for path in directory.iterdir() if _is_ours(path.name)]:
             raise ConfigError(f"hydra.sweep.dir is {directory}, whose {taken[0]} would be overwritten. Choose another.")
         else:
             write_document(directory / MANIFEST, FORMAT, VERSION, dataclasses.asdict(sweep))
     return directory
+
+
+def _is_same(stored: Job, new: Job) -> bool:
+    """An earlier release wrote the same config with fewer parameters, and with `workers`, which changes no result."""
+    if stored.config == new.config:
+        return True
+    try:
+        one, other = (read_config(yaml.safe_load(job.config)).replace(workers=None) for job in (stored, new))
+    except (ConfigError, yaml.YAMLError):
+        return False
+    return as_yaml(one.as_mapping()) == as_yaml(other.as_mapping())
 
 
 def _is_ours(name: str) -> bool:

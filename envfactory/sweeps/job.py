@@ -11,9 +11,10 @@ from typing import Any
 
 import filelock
 
+from envfactory.envs.record import MANIFEST
 from envfactory.errors import exit_status
 from envfactory.files import write_atomically
-from envfactory.runs.directory import CONFIG, LOCK, OK, UNFINISHED, failure, read_result, write_result
+from envfactory.runs.directory import CONFIG, LOCK, OK, UNFINISHED, failure, read_result, set_aside, write_result
 
 LOG = "job.log"
 
@@ -33,6 +34,8 @@ def supervise(directory: Path, config: bytes, conditions: Conditions) -> dict[st
     with filelock.FileLock(directory / LOCK):
         if (result := read_result(directory)).get("status") == OK:
             return result
+        if (directory / MANIFEST).exists():  # the learner starts anew, and so must the record
+            set_aside(directory)
         write_result(directory, {"status": UNFINISHED})
         write_atomically(directory / CONFIG, config)
         ending = _run_process(directory, conditions)
