@@ -93,7 +93,7 @@ class SingleAgentVectorEnv(VectorAdapter):
             columns = self._info_columns(info) if self._info_keys else {}
             [shown], rewards, ended = self._driver.step([raw], raw_rewards, boundaries, columns)
             if ended:
-                info |= self._episode_info(ended)
+                self._report_episodes(info, ended)
                 if self._recorder:
                     self._recorder.add_batch(SOLE_AGENT, info, ended, self._library)
         if self._raw_info:
@@ -114,8 +114,8 @@ class SingleAgentVectorEnv(VectorAdapter):
             columns |= {key: self._library.where(done, final[key], columns[key]) for key in self._info_keys}
         rewards, ended = self._driver.pay(raw_rewards, Boundaries(last=done, goes_on=self._lives_lost(ending)), columns)
         if ended:
-            info |= (report := self._episode_info(ended))
-            ending |= report
+            self._report_episodes(info, ended)
+            self._report_episodes(ending, ended)
             if self._recorder:
                 self._recorder.add_batch(SOLE_AGENT, ending, ended, self._library)
         info["final_info"], info["_final_info"], self._episodes.over = ending, done, None

@@ -115,13 +115,6 @@ class VectorAdapter(Adapter, VectorWrapper):
             key = add_report(info, self._episode_key, {"r": ended.returns, "l": ended.lengths, "_r": rows, "_l": rows})
             info[f"_{key}"] = rows | library.xp.asarray(info[f"_{key}"]) if f"_{key}" in info else rows
 
-    def _episode_info(self, ended: Ended) -> dict[str, Tree]:
-        """In the layout of Gymnasium's vector envs."""
-        if not (key := self._episode_key):
-            return {}
-        rows = self._driver.layout.library.copy(ended.rows)
-        return {key: {"r": ended.returns, "l": ended.lengths, "_r": rows, "_l": rows}, f"_{key}": rows}
-
 
 def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> NamedArrays:
     """`info_columns`, for an info that has an array over the envs under each key."""
