@@ -4,8 +4,10 @@ import os
 import sys
 
 import numpy as np
+import pytest
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from tools import assert_same
@@ -31,6 +33,12 @@ def assert_all_equal(statistics, count):
     assert len(statistics) == count
     for one in statistics:
         assert_same(one, statistics[0])
+
+
+def assert_raw_return_is_rllibs(result):
+    """For a config with no reward stages."""
+    for metrics in (result["env_runners"], result["evaluation"]["env_runners"]):
+        assert metrics["raw_return_mean"] == pytest.approx(metrics["episode_return_mean"])
 
 
 def one_agent():
@@ -65,6 +73,7 @@ def many_agents():
     algorithm = envfactory.to_rllib(small_ppo(runners=0, evaluation_num_env_runners=1), *config).build_algo()
     result = algorithm.train()
     assert {"red", "blue"} <= set(result["learners"])
+    assert_raw_return_is_rllibs(result)
     statistics = everywhere(algorithm.env_runner_group)
     assert_all_equal(statistics + everywhere(algorithm.eval_env_runner_group), 1 + 2)
     assert statistics[0]["red/filters.mean_std"]["count"] > 80
@@ -77,7 +86,32 @@ def many_agents():
 
 def turns():
     algorithm = envfactory.to_rllib(small_ppo(runners=0), "env=tapes:TurnTapes", "filters=mean_std").build_algo()
-    assert algorithm.train()["env_runners"]["num_episodes"] > 2
+    result = algorithm.train()
+    assert result["env_runners"]["num_episodes"] > 2
+    assert_raw_return_is_rllibs(result)
+    algorithm.stop()
+
+
+def agents_that_left_in_an_earlier_sample():
+    runner = envfactory.to_rllib(small_ppo(runners=0), "env=tapes:ParallelTapes").build_algo().env_runner
+    for _ in range(20):
+        runner.sample(num_timesteps=2)
+    metrics = runner.get_metrics()
+    assert metrics["raw_return_mean"].peek() == pytest.approx(metrics["episode_return_mean"].peek())
+
+
+def replay_with_frozen_statistics():
+    config = "env=trainer_envs:Logged", "rewards=normalize"
+    pipeline = envfactory.make(*config).pipeline
+    pipeline.set_statistics({"rewards.normalize": {"count": 9, "mean": 0, "var": 25}})
+    pipeline.save("fixed.safetensors")
+    dqn = DQNConfig().training(num_steps_sampled_before_learning_starts=8, train_batch_size_per_learner=4)
+    dqn.reporting(min_sample_timesteps_per_iteration=20, min_time_s_per_iteration=0)
+    algorithm = envfactory.to_rllib(dqn, *config, "restore=fixed.safetensors", "frozen=true").build_algo()
+    algorithm.train(), algorithm.train()
+    rewards = [reward for episode in algorithm.local_replay_buffer.episodes for reward in episode.get_rewards()]
+    assert len(rewards) >= 40
+    np.testing.assert_allclose(rewards, 2)
     algorithm.stop()
 
 

@@ -12,7 +12,13 @@ pytestmark = pytest.mark.trial
 
 
 def test_rllib_trains_evaluates_and_restores(tmp_path):
-    trials = ["one_agent", "many_agents", "turns"]
+    trials = [
+        "one_agent",
+        "many_agents",
+        "turns",
+        "agents_that_left_in_an_earlier_sample",
+        "replay_with_frozen_statistics",
+    ]
     printed = run_with_local_ray([sys.executable, ROOT / "tests/rllib_trials.py", *trials], tmp_path / "home")
     assert all(f"{name} passed" in printed for name in trials)
 
@@ -36,3 +42,15 @@ def test_refusals():
     ]:
         with pytest.raises(envfactory.ConfigError, match=message):
             envfactory.to_rllib(given, "env=CartPole-v1")
+
+
+@pytest.mark.parametrize("stage", ["filters.mean_std", "rewards.normalize"])
+def test_a_replay_buffer_is_refused_while_statistics_change(stage):
+    from ray.rllib.algorithms import APPOConfig, DQNConfig, IMPALAConfig, SACConfig
+
+    for off_policy in (DQNConfig, SACConfig):
+        with pytest.raises(envfactory.ConfigError, match=f"replay buffer.*{stage}.*frozen=true"):
+            envfactory.to_rllib(off_policy(), "env=CartPole-v1", f"{stage}={{}}")
+        assert envfactory.to_rllib(off_policy(), "env=CartPole-v1", "rewards.scale.factor=2").env
+    for on_policy in (APPOConfig, IMPALAConfig):
+        assert envfactory.to_rllib(on_policy(), "env=CartPole-v1", f"{stage}={{}}").env

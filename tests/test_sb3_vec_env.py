@@ -70,6 +70,23 @@ def test_it_answers_as_a_dummy_vec_env_does(layout):
             np.testing.assert_equal(answer, expected)
 
 
+def test_a_simulator_that_would_reset_every_env_when_one_ends_is_refused():
+    with pytest.raises(envfactory.ConfigError, match=r"CartPoleVectorEnv.*make and num_envs"):
+        envfactory.to_sb3(envfactory.wrap(gym.make_vec("CartPole-v1", 3, "vector_entry_point")))
+
+
+@pytest.mark.parametrize(("count", "mode"), [(3, "sync"), (1, "vector_entry_point")])
+def test_a_wrapped_vector_env_restarts_only_the_envs_that_ended(count, mode):
+    env = envfactory.to_sb3(envfactory.wrap(gym.make_vec("CartPole-v1", count, mode), "seed=0"))
+    before, ends = env.reset(), 0
+    for _ in range(30):
+        shown, _, done, infos = env.step(np.arange(count) % 2)
+        after = np.array([info.get("terminal_observation", row) for row, info in zip(shown, infos, strict=True)])
+        np.testing.assert_allclose(after[:, 0], before[:, 0] + 0.02 * before[:, 1], atol=1e-6)  # the cart rolls on
+        before, ends = shown, ends + done.sum()
+    assert ends >= 2 * count
+
+
 def test_a_native_backend_is_one_simulator():
     env = envfactory.to_sb3(envfactory.make("env=ALE/Pong-v5", "num_envs=2", "backend=native", "autoreset=same_step"))
     assert env.has_attr("close") and not env.has_attr("action_masks")

@@ -8,10 +8,12 @@ from envfactory.envs.simulators.lookup import kind_of
 from envfactory.spaces.structure import dict_space
 
 _ALL = "__all__"
+GAME_RETURN = "game_return"  # in the last infos of a game: the sum of the raw returns of all its agents
 
 
 class Agents(MultiAgentEnv):
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, episode_key: str | None) -> None:
+        self._episode_key, self._raw_return = episode_key, 0.0
         self.env, self.pipeline, self._takes_turns = env, env.pipeline, kind_of(env) == "turn_based"
         self.possible_agents = list(env.possible_agents)
         self.agents = list(self.possible_agents)  # RLlib wants an agent listed in the step in which it leaves, too
@@ -23,7 +25,7 @@ class Agents(MultiAgentEnv):
         super().__init__()
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
-        started = self.env.reset(seed=seed, options=options)
+        started, self._raw_return = self.env.reset(seed=seed, options=options), 0.0
         if not self._takes_turns:
             return tuple(map(self._of_agents, started))
         observations, *_, infos = self._until_a_move()
@@ -35,6 +37,11 @@ class Agents(MultiAgentEnv):
         outcome = self._until_a_move() if self._takes_turns else self.env.step(action_dict)
         observations, rewards, terminated, truncated, infos = map(self._of_agents, outcome)
         over = not self.env.agents
+        if self._episode_key:  # summed here, since a piece of RLlib's episode lacks the agents that left before it
+            ended = [infos[agent] for agent in infos if terminated.get(agent) or truncated.get(agent)]
+            self._raw_return += sum(info[self._episode_key]["r"] for info in ended if self._episode_key in info)
+            if over:
+                infos = {agent: info | {GAME_RETURN: self._raw_return} for agent, info in infos.items()}
         cut = over and any(flag and not terminated.get(agent) for agent, flag in truncated.items())
         return observations, rewards, terminated | {_ALL: over and not cut}, truncated | {_ALL: cut}, infos
 

@@ -26,7 +26,9 @@ def configure(theirs: AlgorithmConfig, config: Config) -> AlgorithmConfig:
         raise ConfigError("this config has been through to_rllib already. Start from a new one, or from a copy.")
     restore = config.restore and os.path.abspath(os.path.expanduser(config.restore))  # runners work elsewhere
     config = config.for_one_env().replace(restore=restore)
-    _set_policies(theirs, checked_plan(config), config)
+    plan = checked_plan(config)
+    _refuse_replay_while_learning(theirs, plan)
+    _set_policies(theirs, plan, config)
     written, their_connectors = config.as_mapping(), theirs._env_to_module_connector
 
     def connectors(env: Any = None, spaces: Any = None, device: Any = None) -> list[Any]:
@@ -41,6 +43,19 @@ def configure(theirs: AlgorithmConfig, config: Config) -> AlgorithmConfig:
         .env_runners(env_runner_cls=type(base.__name__, (Runner, base), {}), env_to_module_connector=connectors)
         .callbacks(on_evaluate_start=[update_evaluation, *force_list(theirs.callbacks_on_evaluate_start)])
     )
+
+
+def _refuse_replay_while_learning(theirs: AlgorithmConfig, plan: Plan) -> None:
+    """Its buffers hold what the policy saw, and sum the rewards of several steps as they are sampled."""
+    learning = [
+        bound.spec.path for group in plan.groups for bound in group.stages if bound.statistics and bound.learning
+    ]
+    if learning and theirs.get("replay_buffer_config"):
+        raise ConfigError(
+            f"{type(theirs).__name__} has a replay buffer, which would go stale as the statistics of "
+            f"{' and '.join(dict.fromkeys(learning))} change. Save env.pipeline after some random steps, and set "
+            "restore=FILE frozen=true. Or use scale, which has no statistics."
+        )
 
 
 def _set_policies(theirs: AlgorithmConfig, plan: Plan, config: Config) -> None:

@@ -12,7 +12,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.factory import build, checked_plan
-from envfactory.interop.adapters.rllib.agents import Agents
+from envfactory.interop.adapters.rllib.agents import GAME_RETURN, Agents
 from envfactory.interop.adapters.rllib.statistics import PipelineStatistics, update_evaluation
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.plan import Plan
@@ -78,17 +78,18 @@ class Runner:
             env = build(ours, training=self._plan, start=index)
         else:
             env = build(self._ours, sharing=self._plan, start=index)
-        return Agents(env) if self._plan.blueprint.agents else env
+        return Agents(env, self._ours.episode_key) if self._plan.blueprint.agents else env
 
     def sample(self, **arguments: Any) -> Any:
         """RLlib's own returns are sums of what the reward stages gave, so the raw ones are logged beside them."""
         episodes = super().sample(**arguments)  # type: ignore[misc]
         for episode in episodes:
-            if episode.is_done:
-                streams = episode.agent_episodes.values() if self._plan.blueprint.agents else [episode]
-                # A lost life ends RLlib's episode, and not the game.
-                for report in filter(None, (one.get_infos(-1).get(self._ours.episode_key) for one in streams)):
-                    self.metrics.log_value(
-                        RAW_RETURN, report["r"], window=self.config.metrics_num_episodes_for_smoothing
-                    )
+            if episode.is_done and (raw := self._raw_return(episode)) is not None:
+                self.metrics.log_value(RAW_RETURN, raw, window=self.config.metrics_num_episodes_for_smoothing)
         return episodes
+
+    def _raw_return(self, episode: Any) -> float | None:
+        """None if there is no report, as when a lost life ends RLlib's episode and not the game."""
+        if not self._plan.blueprint.agents:
+            return episode.get_infos(-1).get(self._ours.episode_key, {}).get("r")
+        return next((info.get(GAME_RETURN) for info in episode.get_infos(-1).values()), None)
