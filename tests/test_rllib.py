@@ -54,3 +54,10 @@ def test_a_replay_buffer_is_refused_while_statistics_change(stage):
         assert envfactory.to_rllib(off_policy(), "env=CartPole-v1", "rewards.scale.factor=2").env
     for on_policy in (APPOConfig, IMPALAConfig):
         assert envfactory.to_rllib(on_policy(), "env=CartPole-v1", f"{stage}={{}}").env
+
+
+def test_a_doubtful_stack_is_warned_of():
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    with pytest.warns(UserWarning, match="normalized_categories"):
+        envfactory.to_rllib(PPOConfig(), "env=FrozenLake-v1", "connectors.flatten={}", "filters=mean_std")

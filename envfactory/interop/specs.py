@@ -4,15 +4,15 @@ import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from envfactory.arrays import Tree
 from envfactory.config.load import read_config
-from envfactory.config.settings import Config, WarningName
+from envfactory.config.settings import Config
 from envfactory.envs.adapters import adapter_of, plan_of
 from envfactory.envs.adapters.specs import VERSION, from_json
 from envfactory.errors import located
@@ -73,25 +73,20 @@ def _read(
     **env_kwargs: Any,
 ) -> tuple[Config, Callable[[Config], Env]]:
     refuse_newer("this spec", spec_version, VERSION)
-    if spec_version == 1:
-        config = _from_version_1(config, env_kwargs.pop("lost_statistics"), restore)
-    carried = {} if restore else statistics or {}
-    given = {} if carried else {"restore": restore, "frozen": frozen}
-    given = {name: value for name, value in given.items() if value is not None}
-    read = read_config(config | given | {"env_kwargs": config["env_kwargs"] | env_kwargs})
-    return read, functools.partial(_make, index=index, evaluation=evaluation, statistics=carried, frozen=bool(frozen))
-
-
-def _from_version_1(config: dict[str, Any], left_out: Sequence[str], restore: str | None) -> dict[str, Any]:
-    """It only names the stages that had learnt statistics, and may silence warnings that are gone."""
+    # Version 1 has no statistics, and only names the stages that had learnt some.
+    left_out = env_kwargs.pop("lost_statistics") if spec_version == 1 else ()
     if left_out and not restore and "lost_statistics" not in config["silence"]:
         warnings.warn(
             f"envfactory 0.1.0 stored this spec without what {', '.join(left_out)} learnt, so this env lacks it. "
             "Pass restore=FILE beside the spec, with the pipeline that was saved then.",
             UserWarning,
-            stacklevel=5,
+            stacklevel=4,
         )
-    return config | {"silence": [name for name in config["silence"] if name in get_args(WarningName)]}
+    carried = {} if restore else statistics or {}
+    given = {} if carried else {"restore": restore, "frozen": frozen}
+    given = {name: value for name, value in given.items() if value is not None}
+    read = read_config(config | given | {"env_kwargs": config["env_kwargs"] | env_kwargs})
+    return read, functools.partial(_make, index=index, evaluation=evaluation, statistics=carried, frozen=bool(frozen))
 
 
 def _make(config: Config, index: int, evaluation: bool, statistics: dict[str, Tree], frozen: bool) -> Env:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from envfactory.envs.adapters.episode_report import report_in
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.spaces.structure import dict_space
 
@@ -39,7 +40,7 @@ class Agents(MultiAgentEnv):
         over = not self.env.agents
         if self._episode_key:  # summed here, since a piece of RLlib's episode lacks the agents that left before it
             ended = [infos[agent] for agent in infos if terminated.get(agent) or truncated.get(agent)]
-            self._raw_return += sum(info[self._episode_key]["r"] for info in ended if self._episode_key in info)
+            self._raw_return += sum(report["r"] for info in ended if (report := report_in(info, self._episode_key)))
             if over:
                 infos = {agent: info | {GAME_RETURN: self._raw_return} for agent, info in infos.items()}
         cut = over and any(flag and not terminated.get(agent) for agent, flag in truncated.items())

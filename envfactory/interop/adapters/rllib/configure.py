@@ -9,6 +9,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 from ray.rllib.utils import force_list
 
+from envfactory.advice.stacks import warn_of_stacks
 from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
 from envfactory.factory import checked_plan
@@ -28,6 +29,7 @@ def configure(theirs: AlgorithmConfig, config: Config) -> AlgorithmConfig:
     config = config.for_one_env().replace(restore=restore)
     plan = checked_plan(config)
     _refuse_replay_while_learning(theirs, plan)
+    warn_of_stacks(plan, config.silence, stacklevel=3)
     _set_policies(theirs, plan, config)
     written, their_connectors = config.as_mapping(), theirs._env_to_module_connector
 

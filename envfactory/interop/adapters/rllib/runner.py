@@ -9,6 +9,7 @@ from ray.rllib.utils import force_list
 
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
+from envfactory.envs.adapters.episode_report import report_in
 from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.factory import build, checked_plan
@@ -91,5 +92,5 @@ class Runner:
     def _raw_return(self, episode: Any) -> float | None:
         """None if there is no report, as when a lost life ends RLlib's episode and not the game."""
         if not self._plan.blueprint.agents:
-            return episode.get_infos(-1).get(self._ours.episode_key, {}).get("r")
+            return (report_in(episode.get_infos(-1), self._ours.episode_key) or {}).get("r")
         return next((info.get(GAME_RETURN) for info in episode.get_infos(-1).values()), None)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from envfactory.envs.adapters.episode_report import SPARE_KEY, report_in
+
 EPISODE = "episode"  # SB3's logger takes whatever stands here for a finished episode
 ENVS_OWN_EPISODE = "env_episode"
 _OURS_ALONE = ("final_obs", "final_info", "filler")
@@ -40,10 +42,12 @@ def _entries(values: Any, envs: np.ndarray) -> list[Any]:
 def settle_episodes(infos: list[dict], done: list[bool], our_key: str | None) -> None:
     """Leave under `episode` nothing but the report of a finished one."""
     for info, over in zip(infos, done, strict=True):
-        if EPISODE in info and not (over and our_key in (EPISODE, None) and _is_report(info[EPISODE])):
+        report = report_in(info, our_key or EPISODE) if over else None
+        info.pop(SPARE_KEY, None)
+        if EPISODE in info and not (info[EPISODE] is report and _is_report(report)):
             info[ENVS_OWN_EPISODE] = info.pop(EPISODE)
-        if over and our_key is not None and _is_report(info.get(our_key)):
-            info[EPISODE] = info[our_key]
+        if _is_report(report):
+            info[EPISODE] = report
 
 
 def _is_report(entry: Any) -> bool:

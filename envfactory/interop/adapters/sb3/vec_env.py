@@ -225,10 +225,11 @@ def _check(env: Any) -> None:
             "For observations, add connectors.flatten={} and connectors.pad={}. For actions, add actions.pad={}."
         )
     if (config.num_envs or 1) > 1 and not (config.autoreset == "same_step" or env.resets_partly):
-        simulator, fix = f"{config.env} on backend={config.backend}", "Set backend=sync"
+        simulator, fix = f"{config.env} on backend={config.backend}", "Set backend=sync."
         if config.backend == "sync":  # it steps all its envs by itself
-            simulator, fix = type(env.unwrapped).__name__, "Make single envs of it, with make and num_envs"
-        raise ConfigError(
-            f"Stable-Baselines3 resets each env by itself, which {simulator} is not known to do. {fix}, or use a "
-            "simulator that resets in the step that ends an episode."
-        )
+            simulator = type(env.unwrapped).__name__
+            fix = (
+                "Make single envs, with make and num_envs, or use a simulator that resets in the same step. If this "
+                "one obeys reset_mask, give it resets_partly = True."
+            )
+        raise ConfigError(f"Stable-Baselines3 resets each env by itself, which {simulator} is not known to do. {fix}")
