@@ -21,6 +21,7 @@ STACKS = {
     "rewards": {"normalize": {}},
     "actions": {"unsquash": {}, "delay": {"steps": 1}},
     "raw_info": True,
+    "silence": ["normalized_categories", "normalized_image"],
 }
 MODES = ["next_step", "same_step", "disabled"]
 
