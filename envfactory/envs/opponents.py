@@ -1,16 +1,39 @@
 """Lets the policy of an `opponent` wrapper see and act through the env's own stages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from envfactory.arrays import Tree
 from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
+from envfactory.pipeline import checkpoint
 from envfactory.pipeline.hand import ByHand
 from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.row_layout import RowLayout
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.structure import Space
 from envfactory.stages.wrappers.opponent import is_random
+
+_NO_FINGERPRINT = np.zeros(0, np.uint8)  # the env's own pipeline checks its stacks, and holds the statistics
+
+
+class _View(ByHand):
+    def __init__(self, layout: RowLayout, check: Callable[[], None]) -> None:
+        super().__init__(layout)
+        self._check = check
+
+    def reset(self, observation: Tree, seed: int | None = None) -> Tree:
+        self._check()  # only now, since a checkpoint also holds the views that no policy uses
+        return super().reset(observation, seed)
+
+    def memory(self) -> dict[str, np.ndarray]:
+        return checkpoint.take(_NO_FINGERPRINT, {}, {"rows": self.driver})
+
+    def recall(self, memory: dict[str, np.ndarray]) -> None:
+        checkpoint.put_back(memory, _NO_FINGERPRINT, {}, {"rows": self.driver}, with_statistics=False)
 
 
 @dataclass(frozen=True)
@@ -26,15 +49,14 @@ class _Views:
                 "Set backend=sync."
             )
 
-    def __call__(self, observation_space: Space, action_space: Space) -> ByHand | None:
+    def __call__(self, observation_space: Space, action_space: Space) -> _View | None:
         group = self.plan.groups[0]
         ours = digest(group.raw_observation_space), digest(group.raw_action_space)
         if (digest(observation_space), digest(action_space)) != ours:
             return None
-        self.check()
         layout = RowLayout(self.plan, {group: group.agents})
         layout.link(layout.library, learn=False)
-        return ByHand(layout)
+        return _View(layout, self.check)
 
 
 def share_stages(env: Any, config: Config, plan: Plan) -> None:

@@ -2,14 +2,26 @@
 
 from typing import Any
 
+import numpy as np
+from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
+from envfactory.arrays import Tree
 from envfactory.envs.simulators.meter import SIMULATOR_RETURN
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+)
 
 
-class ParallelMeter(BaseParallelWrapper):
-    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+class ParallelMeter(Remembering, BaseParallelWrapper):
+    name_in_checkpoints = SIMULATOR_RETURN
+
+    def __init__(self, env: ParallelEnv) -> None:
+        super().__init__(env)
         self._returns: dict[Any, float] = {}
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        self._returns = {}
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: dict) -> Any:
@@ -19,3 +31,9 @@ class ParallelMeter(BaseParallelWrapper):
             total = self._returns[agent] = self._returns.get(agent, 0.0) + reward
             infos[agent] = {**infos.get(agent, {}), SIMULATOR_RETURN: total}
         return observations, rewards, terminations, truncations, infos
+
+    def memory(self) -> dict[str, Tree]:
+        return {"returns": np.array([float(self._returns.get(agent, 0.0)) for agent in self.possible_agents])}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._returns = dict(zip(self.possible_agents, memory["returns"].tolist(), strict=True))

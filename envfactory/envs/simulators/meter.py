@@ -5,7 +5,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envfactory.arrays import Tree
 from envfactory.envs.simulators.layers import Transparent
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+)
 
 SIMULATOR_RETURN = "simulator_return"  # in `info` at every step, since a wrapper further out may end the episode
 
@@ -21,7 +25,9 @@ def metered(env: Any, kind: str) -> Any:
     return env
 
 
-class _Meter(Transparent):
+class _Meter(Remembering, Transparent):
+    name_in_checkpoints = SIMULATOR_RETURN
+
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self._return: Any = 0.0
@@ -35,3 +41,9 @@ class _Meter(Transparent):
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._return = self._return + (reward if type(reward) is float else np.float64(reward))  # may be a list
         return observation, reward, terminated, truncated, {**info, SIMULATOR_RETURN: self._return}
+
+    def memory(self) -> dict[str, Tree]:
+        return {"return": np.nan if np.ndim(self._return) else float(self._return)}  # a list is never scored
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._return = float(memory["return"])

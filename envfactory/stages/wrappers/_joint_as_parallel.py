@@ -8,13 +8,23 @@ import gymnasium as gym
 import numpy as np
 from pettingzoo import ParallelEnv
 
+from envfactory.arrays import Tree
 from envfactory.errors import DataError
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, Space, bounds, is_array
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+    agents_memory,
+    recalled_agents,
+    recalled_value,
+    value_memory,
+)
 
 
-class JointAsParallel(ParallelEnv):
+class JointAsParallel(Remembering, ParallelEnv):
     """A joint env as agents. `split` parts its observation, `join` makes its action, and `state()` is the whole."""
+
+    name_in_checkpoints = "to_agents"
 
     def __init__(
         self,
@@ -31,6 +41,7 @@ class JointAsParallel(ParallelEnv):
         self.observation_spaces = dict(zip(self.possible_agents, observation_spaces, strict=True))
         self.action_spaces = dict(zip(self.possible_agents, action_spaces, strict=True))
         self.state_space = env.observation_space
+        self._state: Tree = None
 
     def observation_space(self, agent: str) -> Space:
         return self.observation_spaces[agent]
@@ -86,6 +97,14 @@ class JointAsParallel(ParallelEnv):
 
     def state(self) -> Any:
         return copy.deepcopy(self._state)
+
+    def memory(self) -> dict[str, Tree]:
+        agents = agents_memory(self.possible_agents, self.agents)
+        return {"agents": agents, "state": value_memory(self.state_space, self._state)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self.agents = recalled_agents(self.possible_agents, memory["agents"])
+        self._state = recalled_value(self.state_space, memory["state"])
 
     def render(self) -> Any:
         return self.env.render()

@@ -8,8 +8,16 @@ import numpy as np
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
+from envfactory.arrays import Tree
 from envfactory.stages.wrappers.base import still_playing
 from envfactory.stages.wrappers.hooks import CallsHooks
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+    random_memory,
+    recall_random,
+    recalled_value,
+    value_memory,
+)
 
 
 class ParallelWithHooks(CallsHooks, BaseParallelWrapper):
@@ -20,24 +28,33 @@ class TurnsWithHooks(CallsHooks, BaseWrapper):
     pass
 
 
-class ParallelTimeLimit(BaseParallelWrapper):
+class ParallelTimeLimit(Remembering, BaseParallelWrapper):
+    name_in_checkpoints = "time_limit"
+
     def __init__(self, env: ParallelEnv, steps: int) -> None:
         super().__init__(env)
-        self._steps = self._left = steps
+        self._steps, self._elapsed = steps, 0
+
+    @property
+    def agents(self) -> list[Any]:  # type: ignore[override]
+        return self.env.agents if self._elapsed < self._steps else []
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
-        self._left = self._steps
-        result = self.env.reset(seed=seed, options=options)
-        self.agents = list(self.env.agents)
-        return result
+        self._elapsed = 0
+        return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: dict) -> Any:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
-        self._left -= 1
-        self.agents = list(self.env.agents)
-        if self._left <= 0:
-            truncations, self.agents = dict.fromkeys([*truncations, *self.agents], True), []
+        self._elapsed += 1
+        if self._elapsed >= self._steps:
+            truncations = dict.fromkeys([*truncations, *self.env.agents], True)
         return observations, rewards, terminations, truncations, infos
+
+    def memory(self) -> dict[str, Tree]:
+        return {"elapsed": self._elapsed}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._elapsed = int(memory["elapsed"])
 
 
 class ParallelRepeat(BaseParallelWrapper):
@@ -73,7 +90,9 @@ class ParallelRepeat(BaseParallelWrapper):
         return merged
 
 
-class ParallelStick(BaseParallelWrapper):
+class ParallelStick(Remembering, BaseParallelWrapper):
+    name_in_checkpoints = "sticky_actions"
+
     def __init__(self, env: ParallelEnv, probability: float, sticky: Collection[Any]) -> None:
         super().__init__(env)
         self._probability, self._sticky = probability, sticky
@@ -93,3 +112,12 @@ class ParallelStick(BaseParallelWrapper):
 
     def _sticks(self, agent: Any) -> bool:
         return agent in self._last and agent in self._sticky and self._random.random() < self._probability
+
+    def memory(self) -> dict[str, Tree]:
+        last = [value_memory(self.action_space(agent), self._last.get(agent)) for agent in self.possible_agents]
+        return {"last": last, "random": random_memory(self._random)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        pairs = zip(self.possible_agents, memory["last"], strict=True)
+        self._last = {agent: recalled_value(self.action_space(agent), last) for agent, last in pairs if last["held"]}
+        recall_random(self._random, memory["random"])

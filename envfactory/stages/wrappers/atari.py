@@ -5,13 +5,23 @@ from collections.abc import Iterable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
+from envfactory.arrays import Tree
 from envfactory.errors import ConfigError
 from envfactory.stages.params import param
 from envfactory.stages.wrappers.base import LIFE_LOST, Site, Wrapper
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+    random_memory,
+    recall_random,
+    recalled_value,
+    value_memory,
+)
 
 NOOP = 0
 FIRE_PRESSES = (1, 2)  # FIRE, then the next action, which some games also wait for
+INFO_KEYS = ("lives", "frame_number", "episode_frame_number")  # what ALE reports
 
 
 def _action_names(env: Any) -> list[str]:
@@ -63,7 +73,7 @@ class EpisodicLife(Wrapper, family="wrapper", name="episodic_life"):
         return env if site.evaluation else _Lives(env)
 
 
-class _Opening(gym.Wrapper):
+class _Opening(Remembering, gym.Wrapper):
     """A wrapper that takes steps during a reset."""
 
     def __init__(self, env: gym.Env) -> None:
@@ -104,8 +114,27 @@ class _Opening(gym.Wrapper):
                 result = self.env.reset(options=options)
         return result
 
+    def memory(self) -> dict[str, Tree]:
+        observation, reward, terminated, truncated, info = self._held_ending or (None, 0.0, False, False, {})
+        ending = {
+            "observation": value_memory(self.observation_space, observation),
+            "reward": float(reward),
+            "flags": np.array([terminated, truncated], bool),
+            "info": {key: int(info.get(key, -1)) for key in INFO_KEYS},
+        }
+        return {"life_lost": self._life_lost, "ending": ending}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._life_lost, self._held_ending, ending = bool(memory["life_lost"]), None, memory["ending"]
+        if ending["flags"].any():
+            observation = recalled_value(self.observation_space, ending["observation"])
+            info = {key: int(number) for key, number in ending["info"].items() if number >= 0}
+            self._held_ending = observation, float(ending["reward"]), *ending["flags"].tolist(), info
+
 
 class _Noops(_Opening):
+    name_in_checkpoints = "noop_reset"
+
     def __init__(self, env: gym.Env, most: int) -> None:
         super().__init__(env)
         self._most = most
@@ -113,8 +142,17 @@ class _Noops(_Opening):
     def opening(self) -> Iterable[int]:
         return [NOOP] * int(self.np_random.integers(1, self._most + 1))
 
+    def memory(self) -> dict[str, Tree]:
+        return super().memory() | {"random": random_memory(self.np_random)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        super().recall(memory)
+        recall_random(self.np_random, memory["random"])
+
 
 class _Fire(_Opening):
+    name_in_checkpoints = "fire_reset"
+
     def opening(self) -> Iterable[int]:
         return FIRE_PRESSES
 
@@ -134,6 +172,8 @@ class _FireEveryLife(_Fire):
 
 
 class _Lives(_Opening):
+    name_in_checkpoints = "episodic_life"
+
     def advance(self, action: Any) -> Any:
         ale = self.unwrapped.ale  # type: ignore[attr-defined]
         lives = ale.lives()

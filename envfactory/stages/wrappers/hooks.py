@@ -4,10 +4,14 @@ from typing import Any
 
 import gymnasium as gym
 
+from envfactory.arrays import Tree
 from envfactory.stages.wrappers.base import Site, Wrapper
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+)
 
 
-class Hooks:
+class Hooks(Remembering):
     """What to do at each moment in the life of one env."""
 
     def before_reset(self, seed: int | None) -> None: ...
@@ -41,14 +45,14 @@ class Hooked(Wrapper):
         return TurnsWithHooks(env, hooks) if hooks else env
 
 
-class CallsHooks:
+class CallsHooks(Remembering):
     """Mixed into the base wrapper of each kind of env."""
 
     env: Any
 
     def __init__(self, env: Any, hooks: Hooks) -> None:
         super().__init__(env)  # type: ignore[call-arg]
-        self._hooks = hooks
+        self._hooks, self.name_in_checkpoints = hooks, hooks.name_in_checkpoints
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
         self._hooks.before_reset(seed)
@@ -67,6 +71,12 @@ class CallsHooks:
             self._hooks.before_close()
         finally:
             self.env.close()
+
+    def memory(self) -> dict[str, Tree]:
+        return self._hooks.memory()
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._hooks.recall(memory)
 
 
 class _SingleWithHooks(CallsHooks, gym.Wrapper):

@@ -2,17 +2,28 @@
 
 import copy
 import fnmatch
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
 
+from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, located
 from envfactory.imports import locate
-from envfactory.spaces.structure import ACTION_MASK, Space, describe
+from envfactory.spaces.structure import ACTION_MASK, Space, describe, leaves
 from envfactory.stages.params import param
 from envfactory.stages.wrappers.base import Site, Wrapper, still_playing
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+    agents_memory,
+    random_memory,
+    recall_random,
+    recalled_agents,
+    recalled_value,
+    value_memory,
+)
 
 RANDOM = "random"
 Policy = Callable[[Any], Any]
@@ -62,6 +73,10 @@ class View(Protocol):
 
     def action(self, a: Any, /) -> Any: ...
 
+    def memory(self) -> dict[str, Tree]: ...
+
+    def recall(self, memory: dict[str, Tree], /) -> None: ...
+
 
 class _RawView:
     def reset(self, obs: Any, seed: int) -> Any:
@@ -73,12 +88,20 @@ class _RawView:
     def action(self, a: Any) -> Any:
         return a
 
+    def memory(self) -> dict[str, Tree]:
+        return {}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        pass
+
 
 def _spaces(env: Any, agent: Any) -> tuple[Space, Space]:
     return env.observation_space(agent), env.action_space(agent)
 
 
-class _Game(gym.Env):
+class _Game(Remembering, gym.Env):
+    name_in_checkpoints = "opponent"
+
     def __init__(self, env: Any, seats: list[Any], policy: str) -> None:
         self.env, self._seats, self.agent = env, seats, seats[0]
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
@@ -124,6 +147,29 @@ class _Game(gym.Env):
     def close(self) -> None:
         self.env.close()
 
+    def memory(self) -> dict[str, Tree]:
+        return {
+            "seat": self._seats.index(self.agent),
+            "moved": np.array([agent in self._moved for agent in self.env.possible_agents]),
+            "random": [*map(random_memory, self._streams())],
+            "views": [view.memory() for view in self._all_views()],
+        }
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self.agent = self._seats[memory["seat"]]
+        self._moved = set(itertools.compress(self.env.possible_agents, memory["moved"]))
+        for stream, kept in zip(self._streams(), memory["random"], strict=True):
+            recall_random(stream, kept)
+        for view, kept in zip(self._all_views(), memory["views"], strict=True):
+            view.recall(kept)
+
+    def _streams(self) -> list[np.random.Generator]:
+        return [self.np_random, *(leaf.np_random for sampler in self._samplers.values() for leaf in leaves(sampler))]
+
+    def _all_views(self) -> list[View]:
+        """Those not yet in use too, since the policy may be swapped at any time."""
+        return [self._view_of(agent) for agent in self.env.possible_agents if [agent] != self._seats]
+
     def _start(self, seed: int | None, options: dict | None) -> Any:
         raise NotImplementedError
 
@@ -133,15 +179,18 @@ class _Game(gym.Env):
     def _move(self, opponent: Any, observation: Any, reward: float, info: dict) -> Any:
         if self._policy is None:
             return self._random_move(opponent, observation, info)
-        if opponent not in self._views:
-            self._views[opponent] = self._new_view(*_spaces(self.env, opponent)) or _RawView()
-        view = self._views[opponent]
+        view = self._view_of(opponent)
         if opponent in self._moved:
             seen = view.step(observation, reward)[0]
         else:
             seen = view.reset(observation, int(self.np_random.integers(2**31)))
         self._moved.add(opponent)
         return view.action(self._policy(seen))
+
+    def _view_of(self, opponent: Any) -> View:
+        if opponent not in self._views:
+            self._views[opponent] = self._new_view(*_spaces(self.env, opponent)) or _RawView()
+        return self._views[opponent]
 
     def _random_move(self, opponent: Any, observation: Any, info: dict) -> Any:
         sampler, mask = self._samplers[opponent], info.get(ACTION_MASK)
@@ -159,6 +208,8 @@ def _no_stages(observation_space: Space, action_space: Space) -> None:
 class _TurnBasedGame(_Game):
     """A step is the agent's move and all that the others play until its next turn."""
 
+    _unpaid = 0.0  # earned before the agent's first move
+
     def _start(self, seed: int | None, options: dict | None) -> Any:
         self.env.reset(seed=seed, options=options)
         observation, self._unpaid, _, _, info = self._await_turn()
@@ -174,6 +225,13 @@ class _TurnBasedGame(_Game):
         reward, self._unpaid = reward + self._unpaid, 0.0
         return observation, reward, terminated, truncated, info
 
+    def memory(self) -> dict[str, Tree]:
+        return super().memory() | {"unpaid": float(self._unpaid)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        super().recall(memory)
+        self._unpaid = float(memory["unpaid"])
+
     def _await_turn(self) -> Any:
         env = self.env
         while env.agents:
@@ -187,10 +245,16 @@ class _TurnBasedGame(_Game):
 class _ParallelGame(_Game):
     """The episode lasts from the agent's arrival to its leaving."""
 
+    def __init__(self, env: Any, seats: list[Any], policy: str) -> None:
+        super().__init__(env, seats, policy)
+        self._playing: list[Any] = []
+        self._observations: dict[Any, Any] = {}
+        self._rewards: dict[Any, float] = {}
+        self._infos: dict[Any, dict] = {}
+
     def _start(self, seed: int | None, options: dict | None) -> Any:
         self._observations, self._infos = self.env.reset(seed=seed, options=options)
-        self._rewards: dict[Any, float] = {}
-        self._playing = list(self.env.agents)
+        self._rewards, self._playing = {}, list(self.env.agents)
         while self.agent not in self._playing:
             if not self._playing:
                 raise self._never_played()
@@ -215,3 +279,35 @@ class _ParallelGame(_Game):
     def _move_now(self, opponent: Any) -> Any:
         reward, info = self._rewards.get(opponent, 0.0), self._infos.get(opponent, {})
         return self._move(opponent, self._observations[opponent], reward, info)
+
+    def memory(self) -> dict[str, Tree]:
+        turns = []  # what each will be shown for its next move
+        for agent in self.env.possible_agents:
+            (seen, moves), playing = _spaces(self.env, agent), agent in self._playing
+            observation = self._observations.get(agent) if playing else None
+            mask = self._infos.get(agent, {}).get(ACTION_MASK) if playing else None
+            turns.append(
+                {"observation": value_memory(seen, observation), "reward": float(self._rewards.get(agent, 0.0))}
+                | ({"mask": value_memory(masks, mask)} if (masks := _mask_space(moves)) else {})
+            )
+        return super().memory() | {"playing": agents_memory(self.env.possible_agents, self._playing), "turns": turns}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        super().recall(memory)
+        self._playing = recalled_agents(self.env.possible_agents, memory["playing"])
+        self._observations, self._rewards, self._infos = {}, {}, {}
+        for agent, turn in zip(self.env.possible_agents, memory["turns"], strict=True):
+            seen, moves = _spaces(self.env, agent)
+            self._observations[agent] = recalled_value(seen, turn["observation"])
+            self._rewards[agent] = float(turn["reward"])
+            if masks := _mask_space(moves):
+                self._infos[agent] = {ACTION_MASK: recalled_value(masks, turn["mask"])}
+
+
+def _mask_space(moves: Space) -> Space | None:
+    """Of the masks that Gymnasium samples such moves with."""
+    if isinstance(moves, gym.spaces.Discrete):
+        return gym.spaces.MultiBinary(int(moves.n))
+    if isinstance(moves, gym.spaces.MultiDiscrete) and moves.nvec.ndim == 1:
+        return gym.spaces.Tuple(map(gym.spaces.MultiBinary, moves.nvec.tolist()))
+    return None

@@ -8,11 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.stages.params import format_value, param
 from envfactory.stages.wrappers.base import Site
 from envfactory.stages.wrappers.derived import Derived
 from envfactory.stages.wrappers.hooks import Hooked, Hooks
+from envfactory.stages.wrappers.memory import (
+    random_memory,
+    recall_random,
+)
 
 
 class Randomize(Hooked, family="wrapper", name="randomize"):
@@ -165,6 +170,14 @@ class _Draw:
                 "effect. Name the attribute that it comes from."
             )
 
+    def memory(self) -> dict[str, Tree]:
+        value = np.array(self.attribute.read(), np.int64 if self._whole else np.float64)
+        return {"value": value, "random": random_memory(self._random)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self.attribute.write(self._as_held(memory["value"]))
+        recall_random(self._random, memory["random"])
+
     def _as_held(self, value: np.ndarray) -> Any:
         if issubclass(self._type, np.ndarray):
             return np.asarray(value, self._original.dtype)
@@ -181,6 +194,8 @@ def _numeric(value: Any) -> np.ndarray:
 
 
 class _Draws(Hooks):
+    name_in_checkpoints = "randomize"
+
     def __init__(self, draws: list[_Draw]) -> None:
         self._draws, self._derived = draws, Derived()
 
@@ -196,3 +211,11 @@ class _Draws(Hooks):
     def after_reset(self) -> None:
         for one in self._draws:
             one.check()
+
+    def memory(self) -> dict[str, Tree]:
+        return {one.attribute.path: one.memory() for one in self._draws}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        for one in self._draws:
+            one.recall(memory[one.attribute.path])
+        self._derive()

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory import limits
-from envfactory.arrays import Library
+from envfactory.arrays import Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.spaces.structure import Space, box, dict_space
@@ -137,6 +137,8 @@ class _Pixels(gym.ObservationWrapper):
 class _Recorder(Hooks):
     """Keeps an episode's frames, and writes them when the next one starts or the env closes."""
 
+    name_in_checkpoints = "record_video"
+
     def __init__(self, env: Any, folder: Path, prefix: str, every: int) -> None:
         self._env, self._folder, self._prefix, self._every = env, folder, prefix, every
         self._episode = -1
@@ -162,6 +164,13 @@ class _Recorder(Hooks):
 
     def before_close(self) -> None:
         self._write()
+
+    def memory(self) -> dict[str, Tree]:
+        return {"episode": self._episode}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._write()  # these frames are of another episode
+        self._episode = int(memory["episode"])
 
     def _write(self) -> None:
         frames, self._frames = self._frames, []

@@ -6,11 +6,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envfactory.arrays import Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.structure import Space, describe
 from envfactory.stages.params import param
 from envfactory.stages.spec import match_agents
 from envfactory.stages.wrappers.base import Site, Wrapper, limit_when_skipping, shorter
+from envfactory.stages.wrappers.memory import (
+    Remembering,
+    random_memory,
+    recall_random,
+    recalled_value,
+    value_memory,
+)
 
 
 class TimeLimit(Wrapper, family="wrapper", name="time_limit"):
@@ -148,7 +156,9 @@ class _Repeat(gym.Wrapper):
         return observation, total, terminated, truncated, info
 
 
-class _Stick(gym.Wrapper):
+class _Stick(Remembering, gym.Wrapper):
+    name_in_checkpoints = "sticky_actions"
+
     def __init__(self, env: gym.Env, probability: float, first: Any) -> None:
         super().__init__(env)
         self._probability, self._first, self._last = probability, first, first
@@ -161,3 +171,10 @@ class _Stick(gym.Wrapper):
         if self._last is None or self.np_random.random() >= self._probability:
             self._last = copy.deepcopy(action)
         return self.env.step(self._last)
+
+    def memory(self) -> dict[str, Tree]:
+        return {"last": value_memory(self.action_space, self._last), "random": random_memory(self.np_random)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._last = recalled_value(self.action_space, memory["last"])
+        recall_random(self.np_random, memory["random"])

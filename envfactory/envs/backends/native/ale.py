@@ -10,8 +10,8 @@ from envfactory.envs.backends.native.pooled import Info
 from envfactory.envs.backends.native.rules import AtariRules
 from envfactory.envs.seeds import env_seeds
 from envfactory.imports import require
+from envfactory.stages.wrappers.atari import INFO_KEYS
 
-_INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
 _FULL_STRENGTH = np.ones(1, np.float32)  # of a paddle
 
 
@@ -64,4 +64,4 @@ class AlePool:
 
 
 def _joined(infos: Sequence[Info]) -> Info:
-    return {key: np.concatenate([info[key] for info in infos]) for key in _INFO_KEYS}
+    return {key: np.concatenate([info[key] for info in infos]) for key in INFO_KEYS}
