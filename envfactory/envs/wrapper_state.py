@@ -22,7 +22,7 @@ from envfactory.stages.wrappers.memory import Remembering, recalled_value, value
 
 def take(env: Any) -> dict[str, np.ndarray]:
     """Copies. Taking them changes nothing that the env will do."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, wrapper in _remembering(env).items():
         arrays |= _flat(name, wrapper.memory())
     return arrays

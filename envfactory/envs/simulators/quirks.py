@@ -41,7 +41,7 @@ def refuse_undivided_agents(env: Any, wrappers: Sequence[Spec]) -> None:
 
 def refuse_taken_names(agents: Sequence[Any], config: Config) -> None:
     """An agent's entry must not stand where we put something else."""
-    taken = {}
+    taken: dict[Any, str] = {}
     if config.num_envs:
         keys = [*_BESIDE_AGENTS, *(f"_{name}" for name in (*_BESIDE_AGENTS, *agents))]
         taken |= dict.fromkeys(keys, "a vector env's info has another entry of that name")

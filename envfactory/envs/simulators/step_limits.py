@@ -24,7 +24,7 @@ def lift_limits(env: Any, arguments: dict[str, Any]) -> None:
     if type(core).__module__.startswith("lbforaging."):  # `gym.make` keeps its argument for itself
         core._max_episode_steps = sys.maxsize
     if hasattr(suite := vars(core).get("_env"), "_step_limit"):  # dm_control's
-        suite._step_limit = math.inf  # type: ignore[union-attr]
+        suite._step_limit = math.inf
 
 
 def episode_limit(env: Any, wrappers: Sequence[Spec]) -> int | None:

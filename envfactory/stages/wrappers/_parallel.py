@@ -36,7 +36,7 @@ class ParallelTimeLimit(Remembering, BaseParallelWrapper):
         self._steps, self._elapsed = steps, 0
 
     @property
-    def agents(self) -> list[Any]:  # type: ignore[override]
+    def agents(self) -> list[Any]:
         return self.env.agents if self._elapsed < self._steps else []
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> Any:

@@ -115,7 +115,8 @@ class _Opening(Remembering, gym.Wrapper):
         return result
 
     def memory(self) -> dict[str, Tree]:
-        observation, reward, terminated, truncated, info = self._held_ending or (None, 0.0, False, False, {})
+        held: Any = self._held_ending or (None, 0.0, False, False, {})
+        observation, reward, terminated, truncated, info = held
         ending = {
             "observation": value_memory(self.observation_space, observation),
             "reward": float(reward),

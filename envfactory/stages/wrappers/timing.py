@@ -63,7 +63,10 @@ class Skipping(Wrapper):
 
 
 class FrameSkip(Skipping, family="wrapper", name="frame_skip"):
-    """Repeat each action and sum the rewards, stopping at the episode's end."""
+    """Repeat each action and sum the rewards, stopping at the episode's end.
+
+    The entries of `info` that `rewards.add_info` pays for are summed too.
+    """
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         self._check(env)
