@@ -154,6 +154,35 @@ def test_what_loses_nothing_is_taken(app, config, words, connectors):
     assert list(app(*words, config=config).connectors) == connectors
 
 
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (CONFIG, ["envfactory/connectors=stacked,none"]),
+        (CONFIG, ["envfactory/connectors=glob([stacked,none])"]),
+        (CONFIG + "hydra: {sweeper: {params: {envfactory/connectors: 'stacked,none'}}}\n", []),
+    ],
+    ids=["list", "glob", "file"],
+)
+def test_a_multirun_that_would_add_a_stage_to_its_baseline_runs_no_job(app, config, words):
+    made = []
+    with pytest.raises(ConfigError, match=r"add frame_stack to envfactory/connectors=none.*enabled=true,false"):
+        app("-m", *words, SIZE, config=config, task=lambda cfg: made.append(load_config(cfg.envfactory)))
+    assert not made
+
+
+@pytest.mark.parametrize(
+    ("words", "stages"),
+    [
+        (["envfactory/connectors=none,flat", SIZE], [["frame_stack"], ["flatten", "frame_stack"]]),
+        (["envfactory/connectors=none", SIZE], [["frame_stack"]]),
+    ],
+)
+def test_a_multirun_may_add_a_stage_to_every_variant(app, words, stages):
+    made = []
+    app("-m", *words, task=lambda cfg: made.append(list(load_config(cfg.envfactory).connectors)))
+    assert made == stages
+
+
 @pytest.mark.trial
 def test_an_app_that_does_not_use_us_imports_nothing_of_ours():
     code = "import hydra, sys\nhydra.main(version_base='1.3')(lambda cfg: print(*sys.modules))()"

@@ -1,16 +1,23 @@
 import csv
 import json
+import re
+import shutil
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
 import pytest
-from tools import ENVFACTORY, run_with_local_ray, wait_until
+from fakes import fake_sweep, undrawn  # noqa: F401
+from tools import ENVFACTORY, ROOT, run_with_local_ray, wait_until
 
 from envfactory import ConfigError
 from envfactory.config.compose import Request
 from envfactory.files import new_directory
+from envfactory.runs.directory import write_result
+from envfactory.sweeps import launch
+from envfactory.sweeps.directory import claim
 from envfactory.sweeps.preflight import check_sweep
 
 SMALL = (
@@ -90,6 +97,35 @@ def test_a_job_that_raises_or_dies_is_a_row_and_the_rest_go_on(cli):
         ("failed", "the job's process ended with exit code 7."),
         ("ok", ""),
     ]
+
+
+def test_the_files_of_a_job_on_another_disk_come_back(cli, monkeypatch, tmp_path):
+    task, node = launch._task, tmp_path / "node"
+    monkeypatch.setattr(launch, "_task", lambda directory, *rest: task(node, *rest))
+    write_result(node / "0", json.loads((ROOT / "tests/fixtures/version_1/sweep/0/result.json").read_text()))
+    arguments = "env=CartPole-v1", "filters=mean_std", "learner=ars", "steps=600", "record=true", "hydra.sweep.dir=out"
+    [variant] = cli("sweep", *arguments, "--json").json["variants"]
+    shutil.rmtree(node)
+    assert [cli("evaluate", "out/0", "--json").json["mean_return"]] == variant["returns"]
+    assert cli("report", "out/0", "--json").json["variants"][0]["returns"] == variant["returns"]
+    assert Path("out/0/job.log").exists() and rows("out")[0]["seed"] == "0"
+
+
+def test_a_job_under_way_is_called_running(cli):
+    fake_sweep({"1": [1.0, 2.0, 3.0]})
+    for job in "01":
+        write_result(Path("out", job), {"status": "unfinished"})
+    with filelock.FileLock("out/1/.lock"):
+        listed = cli("report", "out", "--json").json["without_result"]
+    assert [job["status"] for job in listed] == ["unfinished", "running"]
+
+
+def test_the_same_sweep_from_an_earlier_release_is_resumed():
+    sweep = checked("env=CartPole-v1", "connectors.delay.steps=1").sweep
+    earlier = re.sub(r" +padding: zero\n", "", sweep.jobs[0].config).replace("workers: auto", "workers: null")
+    assert earlier != sweep.jobs[0].config
+    claim(replace(sweep, jobs=[replace(sweep.jobs[0], config=earlier)]), Path("out"), timed=False)
+    assert claim(sweep, Path("out"), timed=False) == Path("out")
 
 
 def checked(*arguments):

@@ -1,9 +1,7 @@
 """Tab completion, by Hydra's plugins for each shell."""
 
-import argparse
 import os
 from typing import Any
-from unittest import mock
 
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
@@ -52,10 +50,13 @@ class _Loader:
         return OmegaConf.create(tree | {"evaluation": dict.fromkeys(parameters(Evaluation), "")})
 
 
-def _query(plugin: Any, words: list[str]) -> list[str]:
-    # From Python 3.14 on, argparse checks each help text, and refuses one in the parser that Hydra makes here.
-    with mock.patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
-        return plugin._query(None, " ".join(words))
+def _query(plugin: Any, before: list[str], word: str) -> list[str]:
+    """The plugin's own `_query` makes a parser of arguments, which Python 3.14 refuses."""
+    key, path = plugin._get_filename(word)
+    if path is not None:
+        return sorted(key + file for file in plugin.complete_files(path))
+    groups, is_group = plugin._query_config_groups(word, None, before)
+    return sorted({*groups, *(() if is_group else plugin._get_matches(_Loader().load_configuration(before), word))})
 
 
 def complete(request: str) -> None:
@@ -72,9 +73,9 @@ def complete(request: str) -> None:
     if not before:
         found = list(COMMANDS)
     elif before[0] in ("run", "sweep", "explain") and not word.startswith("-"):
-        found = [*(options("experiment") if len(before) == 1 else ()), *_query(plugin, [*before, word])]
+        found = [*(options("experiment") if len(before) == 1 else ()), *_query(plugin, before, word)]
     elif before[0] == "evaluate" and len(before) > 1 and not word.startswith("-"):
-        found = _query(plugin, ["run", *before[2:], word])
+        found = _query(plugin, ["run", *before[2:]], word)
     else:
         found = []  # the shell offers files
     print("\n".join(one for one in found if one.startswith(word)))

@@ -15,6 +15,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from envfactory.config.hydra_job import swept_options
 from envfactory.config.layers import GROUPS, is_choice, placed_as_written
 from envfactory.config.presets import PLUGIN, options
 from envfactory.errors import ConfigError
@@ -53,6 +54,8 @@ def refuse_losses(mapping: Mapping[str, Any]) -> None:
         if group in STACKS and key in plugin_keys:
             _refuse_uncleared_stack(parts, path)
             _refuse_changed_order(parts, path)
+            if hydra.mode is RunMode.MULTIRUN:
+                _refuse_spoilt_baseline(parts, path)
 
 
 def job_directory() -> str | None:
@@ -145,6 +148,29 @@ def _refuse_uncleared_stack(parts: list[Layer], path: str) -> None:
                 f"{chosen.name} leaves {kept[0]} on, because {later.name} writes {path}.{kept[0]}. "
                 f"Switch it off with {path}.{kept[0]}.enabled=false, or move it into an option of your own."
             )
+
+
+def _refuse_spoilt_baseline(parts: list[Layer], path: str) -> None:
+    """Setting a parameter appends its stage, also to the swept option that was meant to lack it."""
+    typed = [part for part in parts if part.typed]
+    chosen = next((part for part in typed if part.name.lstrip("+").startswith(f"{PLUGIN}/")), None)
+    if chosen is None or any(ORDER in part.entries for part in typed if part is not chosen):
+        return
+    key = chosen.name.partition("=")[0]
+    swept = swept_options(key)
+    for edit in (part for part in typed if part is not chosen):
+        for name in (name for name, entry in edit.entries.items() if _is_on(entry)):
+            if swept is None:  # all that we know is this job
+                lacking = [] if chosen.entries else [chosen.name]
+            elif any(name in stages for stages in swept.values()):
+                lacking = [f"{key}={option}" for option, stages in swept.items() if name not in stages]
+            else:
+                lacking = []
+            if lacking:
+                raise ConfigError(
+                    f"{edit.name} would add {name} to {lacking[0]}, which is meant to lack it. "
+                    f"Choose the option that has it, and sweep {path}.{name}.enabled=true,false or {path}.{ORDER}."
+                )
 
 
 def _is_on(entry: Any) -> bool:

@@ -25,7 +25,7 @@ from envfactory.files import (
 FORMAT, VERSION = "envfactory.run", 1
 POLICY_FORMAT, POLICY_VERSION = "envfactory.policy", 1
 CONFIG, RESULT, PIPELINE, POLICY = FILES = "config.yaml", "result.json", "pipeline.safetensors", "policy.safetensors"
-LOCK = ".lock"
+LOCK, EARLIER = ".lock", "earlier"
 OK, FAILED, UNFINISHED = "ok", "failed", "unfinished"
 RUNNING = "running"  # only in a report: a file can't say it, since a kill would make it untrue
 
@@ -74,7 +74,7 @@ def claim(wanted: Path, timed: bool) -> Iterator[Path]:
 
 def set_aside(directory: Path) -> None:
     """Move a run and its record into `earlier`."""
-    earlier = new_directory(directory / "earlier")
+    earlier = new_directory(directory / EARLIER)
     for name in (*FILES, record.MANIFEST, attempts.EPISODES, attempts.ATTEMPT, attempts.MARKERS):
         if (directory / name).exists():
             (directory / name).rename(earlier / name)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -28,12 +27,12 @@ class Conditions:
     timeout: float | None
 
 
-def supervise(directory: Path, config: bytes, conditions: Conditions) -> dict[str, Any]:
+def supervise(directory: Path, config: bytes, conditions: Conditions) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     # A killed sweep's launcher may have left a worker that is still on this job.
     with filelock.FileLock(directory / LOCK):
-        if (result := read_result(directory)).get("status") == OK:
-            return result
+        if read_result(directory).get("status") == OK:
+            return
         if (directory / MANIFEST).exists():  # the learner starts anew, and so must the record
             set_aside(directory)
         write_result(directory, {"status": UNFINISHED})
@@ -41,7 +40,6 @@ def supervise(directory: Path, config: bytes, conditions: Conditions) -> dict[st
         ending = _run_process(directory, conditions)
         if (result := read_result(directory))["status"] == UNFINISHED:
             write_result(directory, result | failure(f"the job's process {ending}. See its {LOG}."))
-        return read_result(directory)
 
 
 def _run_process(directory: Path, conditions: Conditions) -> str:

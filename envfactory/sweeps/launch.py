@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from envfactory.config.hydra_internals import Callbacks
 from envfactory.config.yaml_file import escaped
-from envfactory.runs.directory import OK, UNFINISHED, holding, read_result, write_result
+from envfactory.envs import record
+from envfactory.files import write_atomically
+from envfactory.runs.directory import EARLIER, OK, RESULT, UNFINISHED, holding, read_result, set_aside, write_result
 from envfactory.sweeps.directory import Job, Sweep, job_directory
 from envfactory.sweeps.job import Conditions, supervise
 
 _POLL_SECONDS = 0.25
+_LAUNCH = ".launch"  # a job that finds this launch's token in it shares our disk
 
 
 class _Loader:
@@ -50,9 +54,10 @@ def launch(
         settings.hydra.sweep.dir, settings.hydra.mode = escaped(str(directory)), RunMode.MULTIRUN
         _allow_joining_ray(settings)
         callbacks = Callbacks(settings)
+        write_atomically(directory / _LAUNCH, token := uuid.uuid4().bytes)
         launcher = Plugins.instance().instantiate_launcher(
             HydraContext(_Loader(), callbacks),  # type: ignore[arg-type]
-            functools.partial(_task, directory, _conditions(sweep)),
+            functools.partial(_task, directory, token, _conditions(sweep)),
             settings,
         )
         over = threading.Event()
@@ -61,10 +66,8 @@ def launch(
         try:
             callbacks.on_multirun_start(config=settings, config_name=None)
             returned = launcher.launch([[str(job.number), job.config] for job in jobs], initial_job_idx=0)
-            # On a cluster with no shared disk, this is how results get here.
             for job, outcome in zip(jobs, returned, strict=True):
-                if read_result(job_directory(directory, job))["status"] == UNFINISHED:
-                    write_result(job_directory(directory, job), outcome.return_value)
+                _receive(job_directory(directory, job), outcome.return_value)
             callbacks.on_multirun_end(config=settings, config_name=None)
         finally:
             over.set()
@@ -94,8 +97,24 @@ def _allow_joining_ray(settings: DictConfig) -> None:
             init.setdefault("object_store_memory", None)
 
 
-def _task(directory: Path, conditions: Conditions, job: DictConfig) -> dict[str, Any]:
-    return supervise(directory / job.number, job.config, conditions)
+def _task(directory: Path, token: bytes, conditions: Conditions, job: DictConfig) -> dict[str, bytes]:
+    """Returns the job's files, if it ran on a machine that does not share the sweep's disk."""
+    own = directory / job.number
+    if (directory / _LAUNCH).exists() and (directory / _LAUNCH).read_bytes() == token:
+        supervise(own, job.config, conditions)
+        return {}
+    if (own / RESULT).exists():  # it may be another sweep's
+        set_aside(own)
+    supervise(own, job.config, conditions)
+    names = [path.relative_to(own).as_posix() for path in own.rglob("*") if path.is_file()]
+    return {name: (own / name).read_bytes() for name in names if not name.startswith((".", EARLIER))}
+
+
+def _receive(directory: Path, files: dict[str, bytes]) -> None:
+    if files and (directory / record.MANIFEST).exists():  # of an attempt that failed
+        set_aside(directory)
+    for name in sorted(files, key=lambda name: name == RESULT):  # last, since it says that the job is whole
+        write_atomically(directory / name, files[name])
 
 
 def _watch(directory: Path, jobs: list[Job], over: threading.Event, on_result: Callable[[Job, dict], None]) -> None:
@@ -103,7 +122,7 @@ def _watch(directory: Path, jobs: list[Job], over: threading.Event, on_result: C
     waiting, last_look = list(jobs), False
     while waiting and not last_look:
         last_look = over.wait(_POLL_SECONDS * (1 + len(waiting) / 100))
-        results = [(job, read_result(job_directory(directory, job))) for job in waiting]
+        results = [(job, read_result(job_directory(directory, job)) or {"status": UNFINISHED}) for job in waiting]
         waiting = [job for job, result in results if result["status"] == UNFINISHED]
         for job, result in results:
             if result["status"] != UNFINISHED:
