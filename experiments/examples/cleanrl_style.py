@@ -14,7 +14,7 @@ import envfactory
 GAMMA, HORIZON = 0.99, 16
 
 base = {"env": "CartPole-v1", "num_envs": 16, "steps": 100_000, "filters": "mean_std", "rewards": "normalize"}
-config = envfactory.load_config(base, *sys.argv[1:])
+config = envfactory.load_config(base, "seed=0", *sys.argv[1:])
 envs = envfactory.make(config)
 torch.manual_seed(config.seed)
 inputs, moves = envs.single_observation_space.shape[0], envs.single_action_space.n

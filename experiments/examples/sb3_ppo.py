@@ -11,7 +11,8 @@ from stable_baselines3.common.callbacks import EvalCallback
 
 import envfactory
 
-config = envfactory.load_config("env=Pendulum-v1", "filters=mean_std", "num_envs=4", "steps=100000", *sys.argv[1:])
+base = "env=Pendulum-v1", "filters=mean_std", "num_envs=4", "steps=100000", "seed=0"
+config = envfactory.load_config(*base, *sys.argv[1:])
 env = envfactory.make(config)
 evaluation = EvalCallback(envfactory.to_sb3(envfactory.make_eval(env)), eval_freq=5000)
 settings = {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4}

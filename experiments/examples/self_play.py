@@ -15,7 +15,8 @@ import envfactory
 
 SWAP_EVERY = 20_480  # steps
 
-config = envfactory.load_config("self_play", "num_envs=8", "steps=204800", "evaluation.episodes=1000", *sys.argv[1:])
+base = "self_play", "num_envs=8", "steps=204800", "evaluation.episodes=1000", "seed=0"
+config = envfactory.load_config(*base, *sys.argv[1:])
 env = envfactory.make(config)
 settings = {"n_steps": 256, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-3, "ent_coef": 0.01}
 model = MaskablePPO("MultiInputPolicy", envfactory.to_sb3(env), seed=config.seed, device="cpu", **settings)
