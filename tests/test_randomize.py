@@ -25,7 +25,7 @@ class Knobs(Tape):
 
 
 def randomized(attributes, *overrides, env="test_randomize:Knobs"):
-    return envfactory.make({"env": env, "wrappers": {"randomize": {"attributes": attributes}}}, *overrides)
+    return envfactory.make({"env": env, "wrappers": {"randomize": {"attributes": attributes}}}, "seed=0", *overrides)
 
 
 def draws(env, read, count=60):

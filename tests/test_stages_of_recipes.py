@@ -44,7 +44,7 @@ def test_previous_beside_an_image():
 
 def batches(stages, observations, rows=2000):
     f = Pipeline.from_config({"filters": stages}, spaces.Box(-np.inf, np.inf, (2,)), LINE).functional()
-    state = f.init(rows)
+    state = f.init(rows, seed=0)
     for raw in observations:
         state, seen, _ = f.observe(state, np.full((rows, 2), raw), np.zeros(rows), np.full(rows, raw == 0))
         yield seen

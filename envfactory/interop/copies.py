@@ -4,12 +4,14 @@ import functools
 import uuid
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 
 from envfactory import limits
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import plan_of
+from envfactory.envs.attempts import watch
 from envfactory.factory import Env, build
 from envfactory.pipeline.plan import Plan
 from envfactory.stages.params import Parameter
@@ -34,7 +36,10 @@ def copies(n: int, *config: Source) -> list[Callable[[], Env]]:
         (3, 3)
     """
     count = Parameter("n", int, least=1, most=limits.NUM_ENVS).read(n, "the number of copies")
-    family = _Family(read_config(*config).for_one_env(), uuid.uuid4().hex)
+    each = read_config(*config).for_one_env()
+    if isinstance(each.record, str):
+        watch(Path(each.record))  # the copies may all be made in workers, which can't tell how the trainer ends
+    family = _Family(each, uuid.uuid4().hex)
     return [functools.partial(family.make, index) for index in range(count)]
 
 

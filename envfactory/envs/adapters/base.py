@@ -52,19 +52,19 @@ class Adapter:
         share_stages(self.env, config, plan)
         self._recorder: Recorder | None = None
         if isinstance(config.record, str):
-            self._record_to(Path(config.record))
+            self._record_to(Path(config.record)).go_on(restored=bool(config.restore))
 
-    def _record_to(self, directory: Path) -> None:
+    def _record_to(self, directory: Path) -> Recorder:
         self._config, plan = self._config.replace(record=str(directory.absolute())), self._driver.layout.plan
         start_record(directory, self._config, plan)
         self._recorder = Recorder(directory.absolute(), plan)
+        return self._recorder
 
     def close(self, **options: Any) -> None:
         self._starts.release()
         try:
-            # An env that was made only for its spaces must not replace the statistics of one that has trained.
-            if self._recorder and self._episodes.clock:
-                self._recorder.flush()
+            if self._recorder:
+                self._recorder.close()
         finally:
             self.env.close(**options)
 
@@ -74,8 +74,11 @@ class Adapter:
         It also seeds the random stages of those `envs`, or of all.
         """
         first, self._was_reset, self._ready = not self._was_reset, True, False
+        if self._recorder:
+            self._recorder.begin()
         if given is None and first and self._config.seed is not None:
             drawn = self._starts.draw(self._index)
+            drawn = self._recorder.unplayed(drawn) if self._recorder else drawn
             given = drawn if self._config.num_envs else drawn[0]
         if given is None:
             return None
