@@ -18,7 +18,7 @@ from envfactory.stages import REGISTRY
 from envfactory.stages.params import choices
 from envfactory.sweeps.preflight import check_sweep
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "experiments/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "experiments/README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = ROOT / "experiments" / "examples"
 BRIEFLY = ["steps=64", "evaluation={episodes:1,times:1,max_steps:20}"]
 

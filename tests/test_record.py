@@ -201,6 +201,12 @@ def test_a_job_that_starts_again_replays_no_start_and_still_repeats():
     assert [first_observation("record=again") for _ in range(3)] == attempts
 
 
+def test_a_copy_that_is_reset_in_the_envs_place_replays_no_start():
+    earlier = first_observation("record=out")
+    with contextlib.closing(copy.deepcopy(envfactory.make("env=Pendulum-v1", "seed=3", "record=out"))) as env:
+        assert env.reset()[0].tolist() != earlier
+
+
 @pytest.mark.parametrize("change", ["env_kwargs.g=3", "reset_options.x_init=0.1", "per_env=[{env_kwargs:{g:3}}]"])
 def test_another_task_is_refused(change):
     arguments = "env=Pendulum-v1", "num_envs=2", "record=out"

@@ -87,7 +87,6 @@ class Config(Settings):
     stacks: Stacks
     learner: dict[str, Any]
     evaluation: Evaluation
-    seed_is_given: bool = True
 
     def as_mapping(self) -> dict[str, Any]:
         """Plain data with every default spelt out, which reads back as the same config."""

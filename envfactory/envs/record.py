@@ -121,8 +121,8 @@ class Recorder:
         self._start_anew()
         _everyone.add(self)
 
-    def __reduce__(self) -> tuple[type, tuple[Path, Plan]]:
-        return Recorder, (self._directory, self._plan)
+    def __reduce__(self) -> tuple[type, tuple[Path, Plan], dict[str, bool]]:
+        return Recorder, (self._directory, self._plan), {"_goes_on": self._goes_on}
 
     def _start_anew(self) -> None:
         self._waiting: list[Episode] = []

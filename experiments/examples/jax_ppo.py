@@ -13,7 +13,7 @@ from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 
 import envfactory
 
-ENVS, STEPS, EPOCHS, LONGEST = 64, 32, 8, 500
+ENVS, STEPS, EPOCHS, LONGEST = 32, 128, 8, 500
 UPDATES = int(sys.argv[1]) if sys.argv[1:] else 300
 
 game = CartPoleFunctional()
@@ -29,7 +29,7 @@ class Network(linen.Module):
         return linen.log_softmax(logits), linen.Dense(1)(linen.tanh(linen.Dense(64)(seen)))[..., 0]
 
 
-network, optimizer = Network(), optax.adam(2e-3)
+network, optimizer = Network(), optax.adam(optax.linear_schedule(3e-3, 0, UPDATES * EPOCHS))
 
 
 def chosen(log_chances, actions):
@@ -54,9 +54,10 @@ def play(carry, key):
 
 
 def loss(weights, seen, action, old, value, real, advantage):
+    """Advantages are not standardised: once the pole stays up they are noise, and the policy would follow it."""
     log_chances, guess = network.apply(weights, seen)
-    ratio, gain = jnp.exp(chosen(log_chances, action) - old), (advantage - advantage.mean()) / advantage.std()
-    clipped = jnp.minimum(ratio * gain, ratio.clip(0.8, 1.2) * gain)
+    ratio = jnp.exp(chosen(log_chances, action) - old)
+    clipped = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
     return jnp.mean(real * (0.5 * (guess - value - advantage) ** 2 - clipped))
 
 
