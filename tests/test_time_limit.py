@@ -1,6 +1,7 @@
 """A `time_limit` comes true, or is refused."""
 
 import copy
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -61,3 +62,23 @@ def test_the_limit_of_an_existing_env_can_only_be_shortened():
     with pytest.raises(ConfigError, match="after 200"):
         envfactory.wrap(env, "wrappers.time_limit.steps=201")
     assert length_of(envfactory.wrap(env, "wrappers.time_limit.steps=200")) == 200
+
+
+SHORT = "env=Pendulum-v1", "env_kwargs.max_episode_steps=7", "wrappers.time_limit.steps=7"
+
+
+def test_a_run_that_was_stored_with_a_limit_that_never_came_still_opens(cli):
+    result = cli("run", *SHORT, "learner=ars", "steps=9", "evaluation.times=1", "hydra.run.dir=out", "--json").json
+    config = Path("out/config.yaml")
+    config.write_text(config.read_text().replace("{steps: 7", "{steps: 600"))
+    with pytest.raises(ConfigError, match="600 steps"):
+        envfactory.make(config)
+    assert cli("evaluate", "out", "--json").json["returns"] == result["returns"]
+    assert "last 8 steps" in cli("evaluate", "out", "wrappers.time_limit.steps=8").err
+
+
+def test_and_so_does_a_spec():
+    spec = envfactory.make(*SHORT).spec
+    spec.kwargs = {"config": spec.kwargs["config"], "index": 0, "evaluation": False, "lost_statistics": []}
+    spec.kwargs["config"]["wrappers"]["time_limit"]["steps"] = 600
+    assert length_of(gym.make(spec)) == 7

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +17,7 @@ from envfactory.envs.adapters.specs import VERSION, from_json
 from envfactory.errors import located
 from envfactory.factory import Env, build, checked_plan
 from envfactory.files import refuse_newer
+from envfactory.interop.time_limits import limited, with_true_limit
 from envfactory.pipeline import Pipeline
 
 
@@ -31,7 +31,7 @@ def make_many(num_envs: int, max_episode_steps: int | None = None, **arguments: 
     config, make = _read(**arguments)
     config = config.replace(num_envs=num_envs)
     if max_episode_steps not in (None, checked_plan(config).blueprint.max_steps):
-        config = _limited(config, None if max_episode_steps == -1 else max_episode_steps)
+        config = limited(config, None if max_episode_steps == -1 else max_episode_steps)
     return make(config)
 
 
@@ -51,7 +51,7 @@ class _BeforeItsLimit(gym.Wrapper):
         if steps == plan_of(self.env).blueprint.max_steps:
             return self.env
         self.env.close()
-        env = self._make(_limited(self._ours, steps))
+        env = self._make(limited(self._ours, steps))
         env.unwrapped.spec = self.spec
         return env
 
@@ -86,6 +86,7 @@ def _read(
     given = {} if carried else {"restore": restore, "frozen": frozen}
     given = {name: value for name, value in given.items() if value is not None}
     read = read_config(config | given | {"env_kwargs": config["env_kwargs"] | env_kwargs})
+    read = with_true_limit(read) if spec_version == 1 else read
     return read, functools.partial(_make, index=index, evaluation=evaluation, statistics=carried, frozen=bool(frozen))
 
 
@@ -108,10 +109,3 @@ def _fill(pipeline: Pipeline, statistics: dict[str, Tree], frozen: bool) -> None
         pipeline.set_statistics(from_json(statistics, pipeline.statistics()))
     if frozen:
         pipeline.freeze()
-
-
-def _limited(config: Config, steps: int | None) -> Config:
-    """With one `time_limit`, outside the other wrappers, where it counts the agent's steps."""
-    others = tuple(spec for spec in config.stacks["wrappers"] if spec.type != "time_limit")
-    limit = read_config(f"wrappers.time_limit.steps={steps or sys.maxsize}").stacks["wrappers"]
-    return config.replace(stacks=config.stacks | {"wrappers": (*others, *limit)})

@@ -10,6 +10,7 @@ from pathlib import Path
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
 from envfactory.errors import ConfigError, located
+from envfactory.interop.time_limits import with_true_limit
 from envfactory.runs import directory as files
 from envfactory.runs.run import Run
 from envfactory.stages.spec import Spec
@@ -29,7 +30,7 @@ def open_run(directory: Path, *overrides: str) -> Iterator[Run]:
     # The env's or the learner's module may have been found there.
     if (started_in := result.get("working_directory", os.getcwd())) not in sys.path:
         sys.path.append(started_in)
-    stored = _without_recording(read_config(directory / files.CONFIG))
+    stored = with_true_limit(_without_recording(read_config(directory / files.CONFIG)))
     stored = stored.replace(restore=str(directory / files.PIPELINE), frozen=True)
     config = read_config(stored.as_mapping(), *overrides)
     trained = {spec.path: spec for specs in stored.stacks.values() for spec in specs}

@@ -14,6 +14,10 @@ from envfactory.stages.stack import step_limit
 from envfactory.stages.wrappers.base import limit_when_skipping
 
 
+class CutShortError(ConfigError):
+    steps: int | None = None  # after which the env ends an episode by itself
+
+
 def lift_limits(env: Any, arguments: dict[str, Any]) -> None:
     """Take away those that do nothing but end an episode, unless the config set them in `arguments`."""
     core = env.unwrapped
@@ -36,10 +40,12 @@ def episode_limit(env: Any, wrappers: Sequence[Spec]) -> int | None:
     own, argument = min(limits, default=(None, ""))
     limit = step_limit(wrappers, own)
     if paths and limit != (promised := step_limit(wrappers, None)):
-        raise ConfigError(
+        error = CutShortError(
             f"{paths[0]} lets an episode last {promised:,} steps, but the env ends it by itself after {limit:,}. "
             f"Lower {paths[0]}.steps, or raise the env's {argument}: in env_kwargs, or where your code makes it."
         )
+        error.steps = limit
+        raise error
     return limit
 
 
