@@ -1,6 +1,6 @@
 """PPO wholly inside lax.scan, on Gymnasium's JAX CartPole. Needs jax, flax and optax.
 
-python jax_ppo.py [updates]
+python jax_ppo.py [seed]
 """
 
 import sys
@@ -13,8 +13,8 @@ from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 
 import envfactory
 
-ENVS, STEPS, EPOCHS, LONGEST = 32, 128, 8, 500
-UPDATES = int(sys.argv[1]) if sys.argv[1:] else 300
+ENVS, STEPS, EPOCHS, UPDATES, LONGEST = 32, 128, 8, 300, 500
+SEED = int(sys.argv[1]) if sys.argv[1:] else 0
 
 game = CartPoleFunctional()
 config = envfactory.load_config("filters=mean_std", "rewards=normalize")
@@ -45,7 +45,8 @@ def play(carry, key):
     state, command = f.act(state, action)
     moved = jax.vmap(game.transition, (0, 0, None))(world, command, None)
     world = jnp.where(over[:, None], jax.vmap(game.initial)(jax.random.split(starting, ENVS)), moved)
-    state, following, reward = f.observe(state, world, jnp.ones(ENVS), over)
+    # Paid only for staying up, the cart drifts off the track, too slowly for the discounted return to show it.
+    state, following, reward = f.observe(state, world, 1 - abs(world[:, 0]) / 2.4, over)
     time, fell = jnp.where(over, 0, time + 1), jax.vmap(game.terminal, (0, None))(world, None)
     ends = fell | (time == LONGEST)
     surprise = reward + 0.99 * network.apply(weights, following)[1] * ~fell - value
@@ -79,10 +80,11 @@ def update(carry, key):
 
 
 nothing, everyone = jnp.zeros((ENVS, 4)), jnp.ones(ENVS, bool)
-weights = network.init(jax.random.key(0), nothing)
+for_weights, for_play = jax.random.split(jax.random.key(SEED))
+weights = network.init(for_weights, nothing)
 start = optimizer.init(weights), (weights, f.init(ENVS, like=nothing), nothing, nothing, jnp.zeros(ENVS, int), everyone)
-(_, (weights, state, *_)), (steps, episodes) = jax.lax.scan(update, start, jax.random.split(jax.random.key(1), UPDATES))
+(_, (weights, state, *_)), (steps, episodes) = jax.lax.scan(update, start, jax.random.split(for_play, UPDATES))
 
 f.store(state)
 pipeline.save("pipeline.safetensors")
-print(f"mean return in the last 30 updates: {steps[-30:].sum() / episodes[-30:].sum():.0f}")
+print(f"mean steps of an episode in the last 30 updates: {steps[-30:].sum() / episodes[-30:].sum():.0f}")
