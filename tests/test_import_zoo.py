@@ -182,7 +182,7 @@ def test_nothing_in_the_file_is_run_or_imported(translate):
 def test_text_in_the_file_stays_text(translate):
     translate('default: {"a\\nseed: 9": 1, env_kwargs: {name: "${oc.env:HOME}", code: "1e3"}}', "CartPole-v1")
     config = envfactory.load_config("imported.yaml")
-    assert (config.seed, dict(config.env_kwargs)) == (0, {"name": "${oc.env:HOME}", "code": "1e3"})
+    assert (config.seed, dict(config.env_kwargs)) == (None, {"name": "${oc.env:HOME}", "code": "1e3"})
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from tools import ROOT, python
 
@@ -36,6 +37,7 @@ def write(path, text):
 def app(monkeypatch, capsys):
     """Runs an app under `hydra.main`, and gives what its function returned, or else what Hydra printed."""
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # --cfg leaves it set
     quiet = "hydra/job_logging=none", "hydra/hydra_logging=none"
 
     def run(*words, config=CONFIG, task=lambda cfg: load_config(cfg.envfactory)):
@@ -53,6 +55,15 @@ def app(monkeypatch, capsys):
 def compose(*overrides):
     with hydra.initialize(version_base="1.3"):
         return hydra.compose(overrides=list(overrides)).envfactory
+
+
+def test_a_hydra_config_that_was_set_by_hand_is_no_job(monkeypatch):
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    with hydra.initialize(version_base="1.3"):
+        cfg = hydra.compose(overrides=["+envfactory=mujoco"], return_hydra_config=True)
+        HydraConfig.instance().set_config(cfg)
+        with pytest.raises(ConfigError, match="no Hydra job"):
+            envfactory.make(cfg.envfactory, "record=true")
 
 
 @pytest.mark.parametrize("name", options("experiment"))

@@ -39,7 +39,7 @@ class Layer:
 
 def refuse_losses(mapping: Mapping[str, Any]) -> None:
     """Does nothing outside a job of `hydra.main`."""
-    if not (HydraConfig.initialized() and GlobalHydra.instance().is_initialized()):
+    if not (job_directory() and GlobalHydra.instance().is_initialized()):
         return
     hydra = HydraConfig.get()
     lines = (*hydra.overrides.hydra, *hydra.overrides.task)
@@ -59,7 +59,8 @@ def refuse_losses(mapping: Mapping[str, Any]) -> None:
 
 
 def job_directory() -> str | None:
-    return HydraConfig.get().runtime.output_dir if HydraConfig.initialized() else None
+    """A `HydraConfig` that was set by hand, as in a notebook, has none."""
+    return HydraConfig.get().runtime.get("output_dir") if HydraConfig.initialized() else None
 
 
 def job_overrides() -> list[str]:
