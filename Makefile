@@ -6,7 +6,7 @@ PEERS := gymnasium-robotics pyvers rsl-rl-lib rware tensordict torchrl
 NEWEST_PYTHON ?= 3.14
 # The tests that need no trainer and no browser, and what they do need.
 CORE_TESTS := -m "not trial" tests/golden $(patsubst %,tests/test_%.py, \
-	agents boundaries checkpoints cli config contract copies evaluate faults gymnasium_tools kernels metrics \
+	agents boundaries checkpoints cli config contract copies evaluate faults gymnasium_tools metrics \
 	multirun_report pipeline_file properties record recorded_data sharing stages stages_of_recipes statistics \
 	sweeps user_stages vector workers wrappers yaml_files) \
 	$(patsubst %,--deselect 'tests/golden/test_golden.py::test_every_answer_is_the_releases[%', batched_torch functional_torch)

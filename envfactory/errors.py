@@ -37,6 +37,11 @@ class RowError(DataError):
         return f"row {self.entry} {self.problem}"
 
 
+def note_stage(error: Exception, path: str) -> None:
+    if (note := f"This was in {path}.") not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+
+
 class WorkerError(RuntimeError):
     """An `async` worker raised, died or timed out.
 

@@ -7,7 +7,7 @@ from envfactory.advice.stacks import warn_of_stacks
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
-from envfactory.envs.adapters import config_of, layout_of, plan_of
+from envfactory.envs.adapters import config_of, plan_of, runner_of
 from envfactory.envs.adapters.batched import BatchedEnv
 from envfactory.envs.adapters.parallel_vector import MultiAgentVectorEnv
 from envfactory.envs.adapters.single import SingleEnv
@@ -22,7 +22,7 @@ from envfactory.pipeline import Pipeline
 from envfactory.pipeline.outline import difference, outline
 from envfactory.pipeline.pipeline import start_statistics
 from envfactory.pipeline.plan import Blueprint, Plan
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline.runner import Runner
 
 
 class Env(Any):
@@ -94,7 +94,7 @@ def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
 def build(
     config: Config,
     training: Plan | None = None,
-    watcher: Callable[[RowLayout], None] | None = None,
+    watcher: Callable[[Runner], None] | None = None,
     sharing: Plan | None = None,
     start: int = 0,
     existing: object = None,
@@ -130,7 +130,7 @@ def build(
         raise
     env._index, env._simulator_spec = start, simulator_spec
     if watcher:
-        watcher(layout_of(env))
+        watcher(runner_of(env))
     return env
 
 
@@ -145,7 +145,7 @@ def checked_plan(config: Config) -> Plan:
 
 
 def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
-    plan = Plan(blueprint, evaluation=training is not None, seed=config.seed)
+    plan = Plan(blueprint, training is not None, config.seed, config.compile, config.autoreset == "same_step")
     plan.check_memory(config.num_envs or 1)
     if training is None:
         start_statistics(plan, config.restore, config.frozen)

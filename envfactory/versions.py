@@ -8,7 +8,7 @@ _PACKAGES = (
     "envfactory",
     "gymnasium",
     "numpy",
-    "numba",
+    "llvmlite",
     "hydra-core",
     "pettingzoo",
     "mpe2",

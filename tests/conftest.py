@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import HealthCheck, settings
 
-from envfactory import jit
 from envfactory.cli import main
 from envfactory.envs.simulators import numbers
 
@@ -36,28 +35,6 @@ def in_own_directory(tmp_path, monkeypatch):
 def numbered_from_zero(tmp_path, monkeypatch):
     """The numbers of `env_index_kwarg` are the machine's, and other tests may be running on it."""
     monkeypatch.setattr(numbers, "_folder", lambda: tmp_path)
-
-
-@pytest.fixture
-def checked_kernels(monkeypatch):
-    """A pinned kernel trusts its argument types. Here every call proves that it may."""
-    compiled = jit._compiled
-
-    def checked(dispatcher, first_arguments):
-        call = compiled(dispatcher, first_arguments)
-
-        def kinds(arguments):
-            return [(x.dtype, x.ndim, x.flags.c_contiguous) if hasattr(x, "flags") else type(x) for x in arguments]
-
-        pinned = kinds(first_arguments)
-
-        def checking(*arguments):
-            assert kinds(arguments) == pinned
-            return call(*arguments)
-
-        return checking
-
-    monkeypatch.setattr(jit, "_compiled", checked)
 
 
 @dataclass

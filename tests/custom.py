@@ -14,18 +14,18 @@ class Smooth(envfactory.Stage):
         self.shape = space.shape
         return space
 
-    def new_state(self, rows):
-        return np.zeros((rows, *self.shape))
+    def initial_state(self):
+        return {"mean": np.zeros(self.shape)}
 
-    def apply(self, values, rows, state):
-        state[rows.index] += self.rate * (values - state[rows.index])
+    def forward(self, values, state, statistics, rows):
+        state["mean"] += self.rate * (values - state["mean"])
         values[...] = 0  # rude, and must do no harm
-        return state[rows.index]
+        return state["mean"], state
 
 
 class Negate(envfactory.Stage):
-    def apply(self, values, rows, state):
-        return -values
+    def forward(self, values, state, statistics, rows):
+        return -values, state
 
 
 class Always(envfactory.Learner):

@@ -13,7 +13,7 @@ from tapes import Latecomer, ParallelTapes, Tape, TurnTapes
 from tools import assert_same
 
 import envfactory
-from envfactory import DataError, jit
+from envfactory import DataError
 
 ONE_AND_VECTOR = pytest.mark.parametrize("layout", [[], ["num_envs=1"]], ids=["one", "vector"])
 
@@ -78,11 +78,11 @@ def test_a_latecomers_first_reward_counts_and_a_note_for_no_agent_arrives(layout
 class FailsOnce(envfactory.Stage):
     calls = 0
 
-    def apply(self, values, rows, state):
+    def forward(self, values, state, statistics, rows):
         self.calls += 1
         if self.calls == 5:
             raise KeyboardInterrupt
-        return values
+        return values, state
 
 
 @pytest.mark.parametrize("stack", ["filters", "rewards"])
@@ -172,7 +172,6 @@ def test_a_dropped_buffer_is_freed():
 
 
 @pytest.mark.parametrize("adapter", ["next_step", "same_step", "disabled", "parallel_next_step"])
-def test_returns_are_the_same_without_kernels(adapter, monkeypatch):
+def test_returns_are_the_same_uncompiled(adapter):
     expected = drivers.drive(adapter, drivers.make(adapter, {})).finished()
-    monkeypatch.setattr(jit, "available", lambda: False)
-    assert_same(drivers.drive(adapter, drivers.make(adapter, {})).finished(), expected)
+    assert_same(drivers.drive(adapter, drivers.make(adapter, {"compile": False})).finished(), expected)

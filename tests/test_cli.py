@@ -18,12 +18,12 @@ import contextlib, io, sys
 from envfactory.cli import main
 with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
     main(sys.argv[1:])
-print(*{"numba", "mujoco", "ale_py", "minigrid", "pettingzoo", "torch", "pygame", "envpool"} & set(sys.modules))
+print(*{"llvmlite", "mujoco", "ale_py", "minigrid", "pettingzoo", "torch", "pygame", "envpool"} & set(sys.modules))
 """
 
 
 @pytest.mark.parametrize("words", [["--help"], ["list"], ["explain", "env=Pendulum-v1", "filters=mean_std"]])
-def test_no_numba_and_no_simulator_is_imported(words):
+def test_no_llvm_and_no_simulator_is_imported(words):
     assert python(LIGHT, *words).strip() == ""
 
 

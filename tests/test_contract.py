@@ -12,8 +12,6 @@ from envfactory import ConfigError, Pipeline
 from envfactory.spaces import batch
 from envfactory.stages import REGISTRY
 
-pytestmark = pytest.mark.usefixtures("checked_kernels")
-
 # By hand there are no other agents; test_stages_of_recipes.py has that stage on every adapter.
 ALONE = [stage for stage in STAGES if stage != ("reward", "team")]
 UNRECORDABLE = {"rewards.add_info", "actions.smooth", "actions.delay"}

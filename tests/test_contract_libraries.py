@@ -1,4 +1,4 @@
-"""Every registered stage's one definition, on every array library, against the live pipeline with its kernels."""
+"""Every registered stage's one definition, on every array library, compiled and not."""
 
 import contextlib
 import functools
@@ -10,12 +10,13 @@ from gymnasium import spaces
 from onnx_graph import Graph
 from stage_examples import FOR_AGENTS_ONLY, STAGES, examples
 from tapes import VECTOR, draw
+from tools import assert_same
 
-from envfactory import Pipeline, Rows, jit
+from envfactory import Pipeline, Rows
 from envfactory.arrays import Library
-from envfactory.pipeline.chain import RANDOM
-from envfactory.pipeline.driver import Boundaries, Driver
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline import step
+from envfactory.pipeline.lineup import RANDOM, Lineup
+from envfactory.pipeline.runner import Runner
 from envfactory.spaces import batch
 from envfactory.stages.rewards import Team
 
@@ -23,9 +24,9 @@ ROWS = 3
 FIRST = np.array([[1, 1, 1], [0, 0, 0], [0, 1, 0], [0, 1, 0], [0, 0, 0], [0, 0, 1], [1, 0, 0]], bool)
 
 
-def pipelines(family, name):
+def pipelines(family, name, **settings):
     def build(space, actions, stacks):
-        stacks = {"seed": 0} | stacks
+        stacks = {"seed": 0} | settings | stacks
         if name not in FOR_AGENTS_ONLY:
             return Pipeline.from_config(stacks, space, actions)
         wide = spaces.Box(-1, 1, (5,))
@@ -37,22 +38,26 @@ def pipelines(family, name):
 
 
 def inputs(pipeline):
-    for step, first in enumerate(FIRST):
-        raw, actions = (batch(draw(x, ROWS, step)) for x in (pipeline.raw_observation_space, pipeline.action_space))
-        yield raw, np.random.default_rng(step).normal(0, 2, ROWS).astype(np.float32).astype(float), first, actions
+    for time, first in enumerate(FIRST):
+        raw, actions = (batch(draw(x, ROWS, time)) for x in (pipeline.raw_observation_space, pipeline.action_space))
+        reward = np.random.default_rng(time).normal(0, 2, ROWS).astype(np.float32).astype(float)
+        yield raw, reward * ~first, first, actions
 
 
-def live_driver(pipeline):
+def live_runner(pipeline):
     group, agent = pipeline._one_agent()
-    return Driver(RowLayout(pipeline._plan, {group: [agent]}, ROWS))
+    return Runner(Lineup(pipeline._plan, {group: [agent]}, ROWS))
+
+
+def whole_step(lineup, state, raw, reward, first, actions):
+    state, ((seen,), paid) = step.observe(lineup, state, step.Step((raw,), reward, {"cost": 2 * reward}, first))
+    state, (sent,) = step.act(lineup, state, (actions,))
+    return state, (seen, paid, sent)
 
 
 def live(pipeline):
-    driver, results = live_driver(pipeline), []
-    for raw, reward, first, actions in inputs(pipeline):
-        [seen], paid, _ = driver.step([raw], reward, Boundaries(first), {"cost": 2 * reward})
-        results.append((seen, paid, driver.act(driver.groups[0], actions)))
-    return results
+    runner = live_runner(pipeline)
+    return [runner.run(whole_step, *given) for given in inputs(pipeline)]
 
 
 def functional(pipeline, convert, learn, compiled=lambda function: function):
@@ -115,12 +120,13 @@ def test_the_functional_form_learns_and_gives_the_same(family, name, name_of_lib
 
 
 @pytest.mark.parametrize(("family", "name"), STAGES)
-def test_kernels_equal_the_definitions(family, name, monkeypatch):
-    with_kernels = [(live(pipeline), pipeline.statistics()) for pipeline in pipelines(family, name)]
-    monkeypatch.setattr(jit, "available", lambda: False)
-    monkeypatch.setattr(jit, "_compiled", None)
-    without = [(live(pipeline), pipeline.statistics()) for pipeline in pipelines(family, name)]
-    assert_close(without, with_kernels, 1e-6)
+def test_compiling_changes_no_bit(family, name, monkeypatch):
+    plain = [(live(pipeline), pipeline.statistics()) for pipeline in pipelines(family, name, compile=False)]
+    compiling = pipelines(family, name)
+    monkeypatch.setattr(np, "errstate", None)  # which a step that fell back to NumPy would call
+    compiled = [(live(pipeline), pipeline.statistics()) for pipeline in compiling]
+    monkeypatch.undo()
+    assert_same(compiled, plain)
 
 
 @pytest.mark.parametrize(("family", "name"), [stage for stage in STAGES if stage[0] != "reward"])
@@ -129,7 +135,7 @@ def test_onnx_gives_the_same(family, name):
         live(pipeline)
         pipeline.freeze()
         observe, act = (Graph(path, ROWS) for path in pipeline.export("graphs"))
-        for key, stream in live_driver(pipeline).state.items():
+        for key, stream in live_runner(pipeline).state.items():
             if key.endswith(RANDOM) and f"state.{key}.key" in observe.state:
                 observe.state[f"state.{key}.key"] = stream["key"]
         last = next(inputs(pipeline))[-1]
@@ -144,5 +150,5 @@ def test_a_team_reward_on_each_library(name_of_library):
     """The functional form has one agent's rows, so the stage is called with those of three agents in two envs."""
     with library(name_of_library) as (convert, _):
         rewards, present = convert(np.array([1, 10, 2, np.nan, 6, 30])), convert(np.arange(6) != 3)
-        rows = Rows(Library.of(rewards, live=False), np.arange(6), np.arange(6) // 2, 2, present)
+        rows = Rows(Library.of(rewards, live=False), np.arange(6) // 2, 2, present)
         assert np.from_dlpack(Team().forward(rewards, {}, {}, rows)[0]).tolist() == [3, 20] * 3

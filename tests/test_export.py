@@ -119,7 +119,6 @@ class CountsInSecret(envfactory.Stage):
     ("stacks", "message"),
     [
         ({"filters": {"mean_std": {}}}, r"filters\.mean_std has none yet"),
-        ({"filters": {"mine": {"_target_": "custom.Negate"}}}, r"filters\.mine has an apply method"),
         ({"actions": {"mine": {"_target_": f"{__name__}.Sorts"}}}, r"can't be exported.*actions\.mine"),
         (
             {"filters": {"symlog": {}, "mine": {"_target_": f"{__name__}.CountsInSecret"}}},

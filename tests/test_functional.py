@@ -168,11 +168,6 @@ def test_a_state_for_other_rows_or_another_library_is_refused():
         f.observe(f.init(ROWS), raw, reward, first.numpy())
 
 
-def test_a_stage_for_numpy_alone_is_named():
-    with pytest.raises(ConfigError, match=r"connectors\.mine has an apply method"):
-        pipeline({"connectors": {"mine": {"_target_": "custom.Negate"}}}, SPACE["position"]).functional()
-
-
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_tracing_a_live_pipeline_is_refused():
     live = pipeline({"filters": {"mean_std": {}}}, SPACE["position"])

@@ -7,7 +7,7 @@ import pytest
 from tools import assert_same
 
 import envfactory
-from envfactory import ConfigError, DataError, jit
+from envfactory import ConfigError, DataError
 
 BREAKOUT = "atari", "env=ALE/Breakout-v5", "num_envs=2"
 
@@ -111,12 +111,6 @@ def test_a_say_over_each_env_is_refused(backend, override):
 def test_setting_an_attribute_to_no_effect_is_refused(arguments, name):
     with pytest.raises(ConfigError, match=f"{name} would have no effect"):
         envfactory.make(*arguments).set_attr(name, 3)
-
-
-def test_envpools_frames_are_the_same_without_numba(monkeypatch):
-    with_kernel = envfactory.make(*BREAKOUT, "backend=envpool", "connectors=none").reset(seed=0)[0]
-    monkeypatch.setattr(jit, "available", lambda: False)
-    assert_same(envfactory.make(*BREAKOUT, "backend=envpool", "connectors=none").reset(seed=0)[0], with_kernel)
 
 
 def test_an_action_out_of_range_does_not_reach_envpool():

@@ -59,7 +59,6 @@ def stack(stages):
     return st.lists(stages, max_size=3).map(lambda found: {f"s{place}": one for place, one in enumerate(found)})
 
 
-@pytest.mark.usefixtures("checked_kernels")
 @pytest.mark.parametrize("adapter", ["single", "next_step", "same_step", "parallel_disabled", "turn_based"])
 @given(nested, leaves, lengths, stack(observation_stages), stack(reward_stages))
 def test_live_env_file_and_transform_agree_bit_for_bit(adapter, space, actions, lengths, connectors, rewards):

@@ -7,7 +7,7 @@ from tapes import AGENTS, Tape
 from tools import assert_same
 
 import envfactory
-from envfactory.envs.adapters import layout_of
+from envfactory.envs.adapters import runner_of
 
 FRAME = spaces.Box(0, 255, (48, 40, 3), np.uint8)
 SHRINKING = {"grayscale": {}, "resize": {"shape": [8, 8]}, "frame_stack": {"size": 2}}
@@ -15,7 +15,7 @@ WORKERS = "backend=async", "workers=2"
 
 
 def stages_in_main(env):
-    return [link.bound.spec.name for link in layout_of(env).groups[0].observing.links]
+    return [bound.spec.name for bound in runner_of(env).lineup.parts[0].observing]
 
 
 def frames(env="tapes:Tape", space=FRAME, **more):
@@ -62,7 +62,7 @@ def test_many_agents_see_what_they_do_on_sync(mode):
     connectors = SHRINKING | {"resize": {"shape": [8, 8], "agents": ["red_*"]}}
     config = frames("tapes:ParallelTapes", autoreset=mode, connectors=connectors, state_filters=["mean_std"])
     sync, workers = envfactory.make(config), envfactory.make(config, *WORKERS)
-    assert [rows.ahead for rows in layout_of(workers).groups] == [2, 0]  # gray alone saves too little
+    assert [part.ahead for part in runner_of(workers).lineup.parts] == [2, 0]  # gray alone saves too little
     actions = dict.fromkeys(AGENTS, np.zeros((3, 2)))
     assert_same(*(play(env, actions, lambda step: np.zeros(3, bool)) for env in (workers, sync)))
     assert_same(workers.state(), sync.state())

@@ -9,11 +9,11 @@ import numpy as np
 from envfactory.advice import Advice, unsilenced
 from envfactory.advice.layout import Layout
 from envfactory.config.settings import WarningName
+from envfactory.pipeline.lineup import Look
 from envfactory.pipeline.plan import REWARD_SPACE, BoundStage, Group
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline.runner import Runner
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Path, Space, bounds, describe, dotted, is_array, row_bytes
-from envfactory.stages import Rows
 from envfactory.stages.elementwise import Clip
 from envfactory.stages.normalize import MeanStd, Statistical
 from envfactory.stages.params import format_value
@@ -36,9 +36,9 @@ class _Tap:
         self.high: dict[Path, Any] = {}
         self.beyond: dict[Path, Any] = {}
 
-    def look(self, values: Any, rows: Rows) -> None:
+    def look(self, values: Any, rows: np.ndarray) -> None:
         self._held.append(self.nest.copy(values))
-        self._room -= len(rows.index)
+        self._room -= len(rows)
         if self._room <= 0:
             self.settle()
 
@@ -174,12 +174,13 @@ class Health:
     def __init__(self) -> None:
         self._watches: dict[str, _Watch] = {}
 
-    def watch(self, layout: RowLayout) -> None:
-        for rows in layout.groups if layout.library.host else ():
-            watch = self._watches[rows.group.name] = _Watch(rows.group, rows.ahead)
+    def watch(self, runner: Runner) -> None:
+        looks: dict[tuple[Group, str, int], Look] = {}
+        for part in runner.lineup.parts:
+            watch = self._watches[part.group.name] = _Watch(part.group, part.ahead)
             for stack, taps in (("observations", watch.observations), ("rewards", watch.rewards)):
-                for place, tap in taps.items():
-                    layout.tap(rows, stack, place, tap.look)
+                looks |= {(part.group, stack, place): tap.look for place, tap in taps.items()}
+        runner.change(taps=looks)
 
     def findings(self, silence: Sequence[WarningName]) -> list[Advice]:
         several = len(self._watches) > 1

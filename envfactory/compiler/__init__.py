@@ -3,16 +3,19 @@
 Read it in this order:
 
 1. `tracer` and `functions` run the function once on stand-ins for its arrays, which note each operation in a `graph`.
-2. `fusing` decides which values are kept in memory. Each of those is filled by loops that work out the others on the way.
+2. `fusing` decides which values are kept in memory. The loops that fill those work out the others on the way.
 3. `loops` writes such a loop as LLVM's assembly text, and `scalars` has the text for one operation on one number.
 4. `program` lists the calls that check the arguments, run the loops and build the result.
 5. `machine` has LLVM turn the text into code, and makes such a list callable from Python.
 
+`compiled` is the way in. It keeps a function's programs.
+
 A program is for fixed shapes and dtypes, so all but a `take`'s addresses are known to be in bounds before it runs.
 """
 
+from envfactory.compiler.compiled import Compiled, Program, Programs, no_program
 from envfactory.compiler.functions import xp
-from envfactory.compiler.graph import Untraceable, UntraceableDtype
+from envfactory.compiler.graph import Untraceable
 from envfactory.compiler.tracer import Traced, call_python, require
 
-__all__ = ["Traced", "Untraceable", "UntraceableDtype", "call_python", "require", "xp"]
+__all__ = ["Compiled", "Program", "Programs", "Traced", "Untraceable", "call_python", "no_program", "require", "xp"]

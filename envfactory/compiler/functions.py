@@ -161,7 +161,8 @@ def _in_bounds(indices: Operand, size: int) -> Traced:
     inside = np.all((index >= -size) & (index < size))
     if index.size and not (size and (isinstance(inside, Traced) or inside)):
         raise IndexError(f"an index is out of bounds for an axis of size {size}")
-    require(inside)
+    if isinstance(inside, Traced):
+        require(inside)
     index = index.astype(np.int64)
     return lift(np.where(index < 0, index + size, index))
 

@@ -2,7 +2,19 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from envfactory.compiler.graph import CallPython, Gather, Literal, Map, Node, Require, Reshape, Ufunc, View
+from envfactory.compiler.graph import (
+    DTYPES,
+    CallPython,
+    Gather,
+    Literal,
+    Map,
+    Node,
+    Require,
+    Reshape,
+    Ufunc,
+    UntraceableDtype,
+    View,
+)
 
 _WORTH_KEEPING = 8  # operations; a cheaper value is worked out again by each of its users
 _DEEPEST = 100  # operations in a chain, which `loops` follows by recursion
@@ -18,6 +30,8 @@ def fuse(nodes: Sequence[Node], results: Iterable[Node]) -> list[Node]:
             needed.update(node.operands)
             kept.update(_needs_in_memory(node))
     nodes = [node for node in nodes if node in needed]
+    if odd := [node.dtype for node in nodes if node.dtype not in DTYPES]:
+        raise UntraceableDtype(f"only bool, integers, float32 and float64 can be compiled, and not {odd[0]}")
     kept.update(node for node in nodes if not isinstance(node, _FUSIBLE))
 
     cost: dict[Node, int] = {}

@@ -12,12 +12,7 @@ Shape = tuple[int, ...]
 # For one axis of a source: the position `start + step * i`, where `i` runs along this axis of the result, or is 0.
 Position = tuple[int, int, int | None]
 
-DTYPES = frozenset(
-    map(
-        np.dtype,
-        ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"],
-    )
-)
+DTYPES = frozenset(map(np.dtype, "?bBhHiIqQfd"))  # bool, the integers, float32 and float64
 
 
 class Untraceable(TypeError):
@@ -125,7 +120,7 @@ Kind = TypeVar("Kind", bound=Node)
 
 class Graph:
     def __init__(self) -> None:
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[tuple[object, ...], Any] = {}
 
     @property
     def nodes(self) -> list[Node]:
@@ -135,8 +130,6 @@ class Graph:
         """An operation that was done before gives the same node, and so is worked out once."""
         key = (kind, shape, dtype, operands, more)
         if (node := self._known.get(key)) is None:
-            if kind is not Input and not DTYPES.issuperset([dtype, *(one.dtype for one in operands)]):
-                raise UntraceableDtype(f"only bool, integers, float32 and float64 can be compiled, and not {dtype}")
             node = self._known[key] = kind(shape, dtype, operands, *more)
         return node
 

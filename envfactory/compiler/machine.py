@@ -7,6 +7,7 @@ object that it owns, room for that result, and its operands. An operand is a wor
 
 import ctypes
 import functools
+import os
 import re
 import string
 import sys
@@ -142,7 +143,9 @@ class _Machine:
         )
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target)
         self._addresses: dict[tuple[str, int], int] = {}
-        self._lock = threading.Lock()
+        self._lock = lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):  # a fork waits until LLVM is at rest
+            os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
         text = string.Template(files(__package__).joinpath("runtime.ll").read_text()).substitute(
             HEAD_BYTES=_HEAD_BYTES, TYPE_OFFSET=_HEAD_BYTES - 8, SWAPPED=ord(">" if sys.byteorder == "little" else "<")

@@ -15,25 +15,8 @@ from envfactory.compiler.graph import Node, Position, Shape, Untraceable
 Operand: TypeAlias = "Traced | ArrayLike"
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}  # NumPy's, and ours for each; `functions` fills it
 
-_METHODS = [
-    "all",
-    "any",
-    "argmax",
-    "argmin",
-    "astype",
-    "clip",
-    "copy",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "ravel",
-    "squeeze",
-    "std",
-    "sum",
-    "take",
-    "var",
-]
+_METHODS = {"all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"}
+_METHODS |= {"astype", "clip", "copy", "ravel", "squeeze", "take"}
 
 
 class Traced(NDArrayOperatorsMixin):

@@ -1,6 +1,6 @@
 """Arrays nested in dicts and tuples. Unlike dm-tree, this keeps a dict's order, and takes keys of any kind."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
@@ -26,3 +26,12 @@ def at(tree: Tree, path: Path) -> Any:
     for key in path:
         tree = tree[key]
     return tree
+
+
+def mapped(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """`function` of each leaf that is not None."""
+    if isinstance(tree, dict):
+        return {key: mapped(function, entry) for key, entry in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple([mapped(function, entry) for entry in tree])
+    return tree if tree is None else function(tree)

@@ -50,6 +50,9 @@ class Settings(Declared):
     )
     restore: str | None = param("a saved pipeline whose statistics are loaded", default=None)
     frozen: bool = param("apply the restored statistics without updating them", default=False)
+    compile: Literal["auto"] | bool = param(
+        "`auto` compiles the step, but not on torch's devices; true also those, and false nothing", default="auto"
+    )
     raw_info: bool = param("put `raw_obs` and `raw_reward` in `info`, for replay buffers", default=False)
     episode_key: str | None = param(
         "where `info` reports a finished episode; null leaves that to a recorder outside", default="episode"

@@ -11,8 +11,8 @@ from envfactory.config.settings import Config
 from envfactory.errors import ConfigError
 from envfactory.pipeline import checkpoint
 from envfactory.pipeline.hand import ByHand
+from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.row_layout import RowLayout
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.structure import Space
 from envfactory.stages.wrappers.opponent import is_random
@@ -21,8 +21,8 @@ _NO_FINGERPRINT = np.zeros(0, np.uint8)  # the env's own pipeline checks its sta
 
 
 class _View(ByHand):
-    def __init__(self, layout: RowLayout, check: Callable[[], None]) -> None:
-        super().__init__(layout)
+    def __init__(self, one_row: Lineup, check: Callable[[], None]) -> None:
+        super().__init__(one_row)
         self._check = check
 
     def reset(self, observation: Tree, seed: int | None = None) -> Tree:
@@ -30,10 +30,10 @@ class _View(ByHand):
         return super().reset(observation, seed)
 
     def memory(self) -> dict[str, np.ndarray]:
-        return checkpoint.take(_NO_FINGERPRINT, {}, {"rows": self.driver})
+        return checkpoint.take(_NO_FINGERPRINT, {}, {"rows": self.runner})
 
     def recall(self, memory: dict[str, np.ndarray]) -> None:
-        checkpoint.put_back(memory, _NO_FINGERPRINT, {}, {"rows": self.driver}, with_statistics=False)
+        checkpoint.put_back(memory, _NO_FINGERPRINT, {}, {"rows": self.runner}, with_statistics=False)
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,7 @@ class _Views:
         ours = digest(group.raw_observation_space), digest(group.raw_action_space)
         if (digest(observation_space), digest(action_space)) != ours:
             return None
-        layout = RowLayout(self.plan, {group: group.agents})
-        layout.link(layout.library, learn=False)
-        return _View(layout, self.check)
+        return _View(Lineup(self.plan, {group: group.agents}, learn=False), self.check)
 
 
 def share_stages(env: Any, config: Config, plan: Plan) -> None:

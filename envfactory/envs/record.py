@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from envfactory.arrays import Library
+from envfactory.arrays import to_numpy
 from envfactory.config.host import job_overrides
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
@@ -27,8 +27,8 @@ from envfactory.envs.pool import PIPELINE, Pool
 from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.files import read_document, write_atomically, write_document
-from envfactory.pipeline.driver import Ended
 from envfactory.pipeline.plan import SOLE_AGENT, Plan
+from envfactory.pipeline.step import Ended
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import read_stacks, stacks_as_mapping, stacks_in_brief
 from envfactory.versions import installed_versions
@@ -167,9 +167,9 @@ class Recorder:
         if self._timer is None:
             self._start_timer()
 
-    def add_batch(self, agent: Any, info: Mapping[Any, Any], ended: Ended, library: Library, moment: int = 0) -> None:
+    def add_batch(self, agent: Any, info: Mapping[Any, Any], ended: Ended, moment: int = 0) -> None:
         """One agent's episodes that a vector env's step ended. `ended` has a row for each env."""
-        rows, returns, lengths = ended if library.host else map(library.to_numpy, ended)
+        rows, returns, lengths = map(to_numpy, ended)
         moment, place, has_numbers = moment or time_ns(), self._places[agent], not NOT_METRICS.issuperset(info)
         if has_numbers and rows.any():
             info = on_host(info, rows.shape)

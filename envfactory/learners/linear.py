@@ -6,15 +6,13 @@ import math
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, Tree
+from envfactory.arrays import HOST, Array, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.pipeline.plan import Group
 from envfactory.spaces.flat import Flattener
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, Space, bounds, describe, is_array
-
-_HOST = Library()
 
 
 class LinearPolicy:
@@ -31,7 +29,7 @@ class LinearPolicy:
         self._columns = Flattener(group.action_space).layout
         self.shape = (self._columns[-1].stop, self._flatten.width)
 
-    def act(self, weights: Array, observations: Tree, mask: Array, library: Library = _HOST) -> Tree:
+    def act(self, weights: Array, observations: Tree, mask: Array, library: Library = HOST) -> Tree:
         """`weights` is one matrix, or one for each env."""
         features = library.cast(self._flatten.apply(library, observations), "float64")
         scores = library.xp.matmul(weights, features[:, :, None])[:, :, 0]

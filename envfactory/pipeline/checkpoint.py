@@ -1,87 +1,102 @@
-"""All that a pipeline holds in the middle of a run, as one flat dict of arrays."""
+"""All that a pipeline holds in the middle of a run, as one flat dict of arrays. docs/formats.md describes it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
-import tree
 
+from envfactory.arrays import to_numpy
 from envfactory.errors import ConfigError
-from envfactory.pipeline.driver import Driver
+from envfactory.files import refuse_newer
+from envfactory.pipeline.lineup import ADAPTER, SHOWN
+from envfactory.pipeline.runner import Runner
 from envfactory.pipeline.statistics import Statistics
-from envfactory.spaces.structure import dotted, is_array
 
-Arrays = dict[str, np.ndarray]
+VERSION = 2
+_STATISTICS, _WRAPPERS = "statistics/", "wrappers/"
+
+Flat = dict[str, np.ndarray]
 
 
-def take(fingerprint: np.ndarray, statistics: Mapping[str, Statistics], drivers: Mapping[str, Driver]) -> Arrays:
-    arrays = {"pipeline": fingerprint}
+class Env(Protocol):
+    """The env that a pipeline is part of."""
+
+    def wrappers_memory(self) -> Flat: ...
+
+    def recall_wrappers(self, memory: Flat) -> None: ...
+
+    def go_on_from_checkpoint(self) -> None: ...
+
+
+def take(fingerprint: np.ndarray, statistics: Mapping[str, Statistics], runners: Mapping[str, Runner]) -> Flat:
+    arrays = {"version": np.array(VERSION), "pipeline": fingerprint}
     for key, one in statistics.items():
-        arrays |= one.as_arrays(f"statistics/{key}")
-        own = one.own()
-        sources = arrays[f"statistics/{key}/sources"]
-        arrays[f"statistics/{key}/own"] = np.array([source.tobytes() in own for source in sources], bool)
-    for name, driver in drivers.items():
-        arrays |= {f"{name}/{key}": np.array(array) for key, array in _of_driver(driver).items()}
-    return arrays
+        arrays |= one.as_arrays(_STATISTICS + key)
+        own, sources = one.own(), arrays[f"{_STATISTICS}{key}/sources"]
+        arrays[f"{_STATISTICS}{key}/own"] = np.array([source.tobytes() in own for source in sources], bool)
+    return arrays | {flat: np.array(array) for flat, (_, _, _, array) in _places(runners).items()}
+
+
+def take_wrappers(env: Env | None) -> Flat:
+    return {_WRAPPERS + key: array for key, array in env.wrappers_memory().items()} if env else {}
 
 
 def put_back(
     given: Mapping[str, np.ndarray],
     fingerprint: np.ndarray,
     statistics: Mapping[str, Statistics],
-    drivers: Mapping[str, Driver],
+    runners: Mapping[str, Runner],
     with_statistics: bool,
+    env: Env | None = None,
 ) -> None:
     """Everything is checked before anything changes."""
+    refuse_newer("this state dict", int(given.get("version", 1)), VERSION)
     if not np.array_equal(given.get("pipeline", ()), fingerprint):
         raise _refusal("it is of other stacks or spaces")
-    wanted = {f"{name}/{key}": array for name, driver in drivers.items() for key, array in _of_driver(driver).items()}
-    if odd := wanted.keys() ^ {key for key in given if key != "pipeline" and not key.startswith("statistics/")}:
+    places, apart = _places(runners), ("version", "pipeline", _STATISTICS, _WRAPPERS)
+    rows = {key: array for key, array in given.items() if not key.startswith(apart)}
+    if "version" not in given:
+        rows = _from_version_1(rows, {flat: array for flat, (_, key, _, array) in places.items() if key == ADAPTER})
+    # Whether an env keeps what it showed last depends on its backend, which may be another.
+    if odd := [key for key in places.keys() ^ rows.keys() if f"/{SHOWN}." not in key]:
         raise _refusal(f"only one of the two has {min(odd)}")
-    for key, array in wanted.items():
-        if np.shape(given[key]) != array.shape:
-            raise _refusal(f"{key} has the shape {np.shape(given[key])} there and {array.shape} here, rows first")
+    places = {flat: place for flat, place in places.items() if flat in rows}
+    for flat, (*_, array) in places.items():
+        if np.shape(rows[flat]) != array.shape:
+            raise _refusal(f"{flat} has the shape {np.shape(rows[flat])} there and {array.shape} here, rows first")
     try:
-        found = {key: one.from_arrays(f"statistics/{key}", given) for key, one in statistics.items()}
-        own = {key: np.asarray(given[f"statistics/{key}/own"], bool) for key in statistics}
+        found = {key: one.from_arrays(_STATISTICS + key, given) for key, one in statistics.items()}
+        own = {key: np.asarray(given[f"{_STATISTICS}{key}/own"], bool) for key in statistics}
     except (LookupError, ValueError) as error:
         raise _refusal(f"it is not whole ({error!r})") from None
+    if env:
+        env.recall_wrappers({key.removeprefix(_WRAPPERS): given[key] for key in given if key.startswith(_WRAPPERS)})
     for key, (total, ledger) in found.items() if with_statistics else ():
         statistics[key].restore(total, ledger, frozenset(s for s, mine in zip(ledger, own[key], strict=True) if mine))
-    arrays = {key: np.array(given[key], array.dtype) for key, array in wanted.items()}
-    for name, driver in drivers.items():
-        _into_driver(driver, lambda key, name=name: arrays[f"{name}/{key}"])  # type: ignore[misc]
+    for flat, (runner, key, name, array) in places.items():
+        runner.write({key: {name: runner.lineup.library.from_numpy(np.array(rows[flat], array.dtype))}})
+    if env:
+        env.go_on_from_checkpoint()
+
+
+def _from_version_1(rows: Flat, of_adapter: Flat) -> Flat:
+    """It had no version, nothing of an adapter's own, and the last observations under their bare names."""
+    renamed = {key.replace("/observation", f"/{SHOWN}.observation", 1): array for key, array in rows.items()}
+    return renamed | of_adapter
+
+
+def _places(runners: Mapping[str, Runner]) -> dict[str, tuple[Runner, str, str, np.ndarray]]:
+    """Where each array of numbers lies, and what it holds."""
+    places = {}
+    for prefix, runner in runners.items():
+        for key, arrays in runner.own_state().items():
+            for name, array in arrays.items():
+                if (array := to_numpy(array)).dtype != object:
+                    places[f"{prefix}/{key}.{name}"] = runner, key, name, array
+                elif not key.endswith(SHOWN):
+                    raise ConfigError(f"{key} keeps objects, and a state dict holds only numbers.")
+    return places
 
 
 def _refusal(reason: str) -> ConfigError:
     return ConfigError(f"the state dict does not fit this pipeline: {reason}. Use the config that it was taken with.")
-
-
-def _of_driver(driver: Driver) -> Arrays:
-    to_numpy, arrays = driver.layout.library.to_numpy, {}
-    for path, leaf in tree.flatten_with_path(driver.state):
-        if leaf is not None:
-            arrays[dotted(path)] = to_numpy(leaf) if hasattr(leaf, "shape") or np.isscalar(leaf) else np.array(None)
-            if arrays[dotted(path)].dtype == object:
-                raise ConfigError(f"{path[0]} keeps a {type(leaf).__name__}, and a state dict holds only numbers.")
-    arrays |= {f"episodes.{name}": array for name, array in driver.episodes.as_arrays().items()}
-    for rows, batch in zip(driver.groups, driver.shown or (), strict=False):
-        nest = rows.observations
-        for name, leaf, values in zip(nest.names, nest.leaves, nest.split(batch), strict=True):
-            if is_array(leaf):
-                arrays[rows.prefix + name] = to_numpy(values)
-    return arrays
-
-
-def _into_driver(driver: Driver, read: Callable[[str], np.ndarray]) -> None:
-    load = driver.layout.library.from_numpy
-    driver.state = tree.map_structure_with_path(
-        lambda path, leaf: None if leaf is None else load(read(dotted(path))), driver.state
-    )
-    driver.episodes.restore({name: read(f"episodes.{name}") for name in driver.episodes.as_arrays()})
-    for place, batch in enumerate(shown := driver.shown or []):
-        rows = driver.groups[place]
-        parts = zip(rows.observations.names, rows.observations.leaves, rows.observations.split(batch), strict=True)
-        shown[place] = rows.observations.join(
-            [load(read(rows.prefix + name)) if is_array(leaf) else old for name, leaf, old in parts]
-        )

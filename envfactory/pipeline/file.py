@@ -102,7 +102,7 @@ class Stored:
                 if bound.statistics is None or (bound.spec.when != "always" and f"{key}/total" not in self.arrays):
                     continue
                 with _refusing_damage(self.path):
-                    resized = self.arrays[f"{key}/total"].shape != bound.statistics.blocks[0].shape
+                    resized = self.arrays[f"{key}/total"].shape != bound.statistics.prior.shape
                     if resized and self.intact:
                         raise self._for_another(f"the statistics of {bound.path} have another size")
                     bound.statistics.restore(*bound.statistics.from_arrays(key, self.arrays))

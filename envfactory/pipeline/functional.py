@@ -1,17 +1,23 @@
 """A pipeline as pure functions of its state, for any array library."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import sys
+import uuid
+from collections.abc import Hashable, Mapping
+from functools import partial
 
 import numpy as np
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree, to_numpy
+from envfactory.compiler import trees
 from envfactory.errors import DataError
-from envfactory.pipeline.chain import SKIPPED, STATISTICS, State
-from envfactory.pipeline.driver import Boundaries, Driver
-from envfactory.pipeline.plan import Group, Plan
-from envfactory.pipeline.row_layout import REWARDS, RowLayout
+from envfactory.pipeline import step
+from envfactory.pipeline.lineup import ADDED, EPISODES, SKIPPED, STATISTICS, Lineup, State, seeds_from
+from envfactory.pipeline.plan import REWARDS
 from envfactory.spaces.nest import Nest
 from envfactory.spaces.structure import is_array
+
+# A state that learns has the statistics that it started from, and a name for its samples in the ledger.
+START, SOURCE = ".start", "source"
 
 
 class Functional:
@@ -28,18 +34,17 @@ class Functional:
         >>> state, command = f.act(state, np.zeros((8, 1)))
     """
 
-    def __init__(self, plan: Plan, members: Mapping[Group, Sequence[Hashable]], learn: bool) -> None:
-        self._plan, self._members, self._learn = plan, members, learn
-        self._layouts: dict[Hashable, RowLayout] = {}
-        self._actions = self._layout(np.zeros(0)).groups[0].actions
+    def __init__(self, one_row: Lineup) -> None:
+        self._one_row, self._plan, self._part = one_row, one_row.plan, one_row.parts[0]
+        self._lineups: dict[Hashable, Lineup] = {}
 
-    def init(self, rows: int, like: Array = None, seed: int | None = None) -> State:
+    def init(self, rows: int, like: Array = None, seed: Array = None) -> State:
         """A new state, as dicts of arrays, with the pipeline's statistics as they are now.
 
         Args:
             rows: How many rows each batch will have.
             like: Any array of the library and on the device to use. The default is NumPy.
-            seed: For random stages. The default is the config's.
+            seed: For random stages. The default is the config's. Under JAX it may be a traced integer.
 
         Examples:
             >>> sorted(env.pipeline.functional().init(8)["filters.mean_std.statistics"])
@@ -47,13 +52,32 @@ class Functional:
         """
         if rows < 1:
             raise DataError(f"rows is {rows}; a batch has at least one")
-        layout = self._layout(np.zeros(0) if like is None else like)
-        state = layout.new_state(rows) | current_statistics(layout)
-        if self._learn:
-            state |= {link.key + SKIPPED: {"rows": np.array(0)} for link in layout.links if link.bound.statistics}
-        state = {key: {name: layout.library.from_numpy(x) for name, x in one.items()} for key, one in state.items()}
-        seeds = np.random.SeedSequence(self._plan.seed if seed is None else seed).generate_state(rows)
-        layout.seed(state, seeds.tolist())
+        is_traced = "Tracer" in type(seed).__name__
+        library = self._lineup(seed if is_traced else np.zeros(0) if like is None else like).library
+        state = self._one_row.new_state(rows)
+        if self._one_row.learn:
+            state |= {key + SKIPPED: {"rows": np.array(0)} for key in self._one_row.statistics.values()}
+        drawn = self._drawn(rows, 0 if is_traced else self._plan.seed if seed is None else seed)
+        if is_traced:
+            drawn = sys.modules["jax"].pure_callback(partial(self._drawn, rows), drawn, seed, vmap_method="sequential")
+        state = trees.mapped(library.from_numpy, state) | self._present_statistics(library)
+        return state | {key: state.get(key, {}) | trees.mapped(library.adopt, one) for key, one in drawn.items()}
+
+    def _drawn(self, rows: int, seed: Array) -> State:
+        streams = self._one_row.streams(seeds_from(seed if seed is None else int(seed), rows))
+        return {key: {"key": keys} for key, keys in streams.items()} | self._new_source()
+
+    def _new_source(self) -> State:
+        is_needed = self._one_row.learn and self._one_row.statistics
+        return {SOURCE: {"name": np.frombuffer(uuid.uuid4().bytes, np.int32).copy()}} if is_needed else {}
+
+    def _present_statistics(self, library: Library) -> State:
+        state: State = {}
+        for statistics, key in self._one_row.statistics.items():
+            state[key + STATISTICS] = statistics.arrays(total := statistics.snapshot()[0], library)
+            if self._one_row.learn:
+                added = statistics.nothing_added(library)
+                state |= {key + ADDED: added} if added else {key + START: statistics.arrays(total, library)}
         return state
 
     def observe(
@@ -65,7 +89,8 @@ class Functional:
             state: From `init`, or from the last call. It is not changed.
             observation: A batch of raw observations.
             reward: The raw reward that came with each.
-            first: True where the observation starts an episode. The reward there is no transition, and comes out as 0.
+            first: True where the observation starts an episode. If one was under way, a reward there that is not 0 is
+                that one's last, and under `autoreset: same_step` so is a 0. Any other comes out as 0.
             info: An array for each key that a reward stage reads. If they lack it, or need other agents, rewards
                 come out as NaN.
 
@@ -74,19 +99,22 @@ class Functional:
             >>> f.observe(f.init(2), np.zeros((2, 3)), np.ones(2), np.array([True, True]))[2]
             array([0., 0.])
         """
-        driver = Driver(self._layout(first), dict(state))
-        layout, library, nest = driver.layout, driver.layout.library, driver.groups[0].raw_observations
+        lineup = self._lineup(first)
+        library, nest = lineup.library, self._part.raw_observations
         if first.ndim != 1:
             raise DataError(f"first has shape {tuple(first.shape)}, but must have one flag for each row")
         batches = {"reward": reward} | _batches(nest, observation)
-        _check_library("first", first, batches | _arrays(state))
+        _check_library("first", first, batches | _of_state(state))
         observation, raw = nest.conform(library, observation), REWARDS.conform(library, reward)
-        _check_rows("first", first, batches | _arrays(state, by_row=True))
-        columns = None
-        if not layout.spans_agents and all(key in (info or {}) for key in layout.info_keys):
-            columns = {key: REWARDS.conform(library, (info or {})[key]) for key in layout.info_keys}
-        [shown], paid, _ = driver.step([observation], raw, Boundaries(library.cast(first, "bool")), columns)
-        return driver.state, shown, library.like_float(paid, reward)
+        _check_rows("first", first, batches | _of_state(state))
+        columns, first = None, library.cast(first, "bool")
+        if not lineup.spans_agents and all(key in (info or {}) for key in lineup.info_keys):
+            columns = {key: REWARDS.conform(library, (info or {})[key]) for key in lineup.info_keys}
+        nothing_to_close = state[EPISODES]["over"] if self._plan.same_step else state[EPISODES]["over"] | (raw == 0)
+        state, paid = step.pay(lineup, state, step.Step((), raw, columns, absent=first & nothing_to_close))
+        state, (shown,) = step.show(lineup, step.restart(lineup, state, first), (observation,))
+        state[EPISODES] = state[EPISODES] | {"over": library.xp.zeros_like(first)}
+        return state, _owned(library, self._part.observations, shown), library.like_float(paid, reward)
 
     def act(self, state: State, action: Tree) -> tuple[State, Tree]:
         """Return the next state, and the actions as the env takes them.
@@ -100,16 +128,17 @@ class Functional:
             >>> f.act(f.init(1), np.array([[3.5]]))[1]
             array([[2.]], dtype=float32)
         """
-        like, batches = self._actions.split(action)[0], _batches(self._actions, action)
-        driver = Driver(self._layout(like), dict(state))
-        _check_library("the action", like, batches | _arrays(state))
-        action = self._actions.conform(driver.layout.library, action)
-        _check_rows("the action", like, batches | _arrays(state, by_row=True))
-        sent = driver.act(driver.groups[0], action)
-        return driver.state, sent
+        nest = self._part.actions
+        like, batches = nest.split(action)[0], _batches(nest, action)
+        lineup = self._lineup(like)
+        _check_library("the action", like, batches | _of_state(state))
+        action = nest.conform(lineup.library, action)
+        _check_rows("the action", like, batches | _of_state(state))
+        state, (sent,) = step.act(lineup, state, (_owned(lineup.library, nest, action),))
+        return state, _owned(lineup.library, self._part.raw_actions, sent)
 
     def store(self, state: State) -> None:
-        """Replace the pipeline's statistics with those in a state, so that they can be saved or followed.
+        """Add what a state has learnt to the pipeline's statistics, each sample once, however often this is called.
 
         Args:
             state: One that has learnt.
@@ -119,46 +148,62 @@ class Functional:
             >>> f.store(f.init(1))
         """
         self._plan.refuse_if_following()
-        for group in self._members:
-            for path, statistics in group.statistics.items():
-                if named := state.get(path + STATISTICS):
-                    library = Library.of(named["count"], live=False)
-                    statistics.set(statistics.read_named({name: library.to_numpy(x) for name, x in named.items()}))
+        if SOURCE not in state:
+            return
+        if (name := to_numpy(state[SOURCE]["name"])).ndim != 1:
+            raise DataError("this is a batch of states, as vmap gives. Store each of them in turn.")
+        blocks = {}
+        for statistics, key in self._one_row.statistics.items():
+            block = statistics.learnt(state.get(key + START), state[key + STATISTICS], state.get(key + ADDED))
+            known = statistics.snapshot()[1].get(name.tobytes(), block)
+            if known[0] == block[0] and not np.allclose(known, block, rtol=1e-4):
+                raise DataError(
+                    "another state from the same init has been stored, with other samples. Call init for each, "
+                    "which under vmap takes a seed for each."
+                )
+            blocks[statistics] = statistics.checked(block)
+        for statistics, block in blocks.items():
+            if block[0]:
+                statistics.adopt(name.tobytes(), block)
 
-    def _layout(self, like: Array) -> RowLayout:
-        """Kept, so that a compiler finds the one that `init` made and does not trace its making."""
-        if (key := Library.key_of(like)) not in self._layouts:
-            self._layouts[key] = pure_layout(RowLayout(self._plan, self._members), Library.of(like, False), self._learn)
-        return self._layouts[key]
+    def fetch(self, state: State) -> State:
+        """Return the state with the pipeline's present statistics, as after a `sync`, and with its own histories.
+
+        Args:
+            state: It is stored first, so that nothing which it has learnt is lost.
+
+        Examples:
+            >>> f = env.pipeline.functional(learn=True)
+            >>> state = f.fetch(f.init(1))
+        """
+        if SOURCE in state:
+            self.store(state)
+        library = self._lineup(state[EPISODES]["over"]).library
+        return state | self._present_statistics(library) | trees.mapped(library.from_numpy, self._new_source())
+
+    def _lineup(self, like: Array) -> Lineup:
+        """Its one row stands for any number. It is kept, so that a compiler finds the one that `init` made."""
+        if (key := Library.key_of(like)) not in self._lineups:
+            self._lineups[key] = self._one_row.on(Library.of(like, live=False))
+        return self._lineups[key]
 
 
-def pure_layout(one_row: RowLayout, library: Library, learn: bool) -> RowLayout:
-    """Its one row then stands for any number."""
-    one_row.groups[0].span = slice(None)
-    one_row.link(library, learn)
-    return one_row
+def _owned(library: Library, nest: Nest, batch: Tree) -> Tree:
+    """The caller may write to it, and the state may hold the same array."""
+    return nest.map(library.copy, batch)
 
 
-def current_statistics(layout: RowLayout) -> State:
-    return {link.key + STATISTICS: kept.current(Library()) for link in layout.links if (kept := link.bound.statistics)}
-
-
-def _batches(nest: Nest, values: Tree) -> NamedArrays:
+def _batches(nest: Nest, values: Tree) -> Arrays:
     parts = zip(nest.names, nest.leaves, nest.split(values), strict=True)
     return {name: batch for name, leaf, batch in parts if is_array(leaf)}
 
 
-def _arrays(state: State, by_row: bool = False) -> NamedArrays:
-    """One array of the state, which `init` made as it did all the others."""
-    for key, arrays in state.items():
-        if not (by_row and key.endswith((STATISTICS, SKIPPED))):
-            for array in arrays.values():
-                if getattr(array, "ndim", 0):
-                    return {"state from init": array}
-    return {}
+def _of_state(state: State) -> Arrays:
+    """One of its arrays, which `init` made as it did all the others."""
+    return {"state from init": state[EPISODES]["over"]}
 
 
-def _check_library(name: str, like: Array, others: NamedArrays) -> None:
+def _check_library(name: str, like: Array, others: Arrays) -> None:
     wanted = Library.key_of(like)
     for other, array in others.items():
         found = Library.key_of(array)
@@ -169,7 +214,7 @@ def _check_library(name: str, like: Array, others: NamedArrays) -> None:
             )
 
 
-def _check_rows(name: str, like: Array, others: NamedArrays) -> None:
+def _check_rows(name: str, like: Array, others: Arrays) -> None:
     """Unequal batches would broadcast in silence."""
     for other, batch in others.items():
         if batch.shape[0] != like.shape[0]:

@@ -1,6 +1,7 @@
 """Which agents run as one batch, and which share statistics."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,6 @@ class BoundStage:
     after: Space
     entry: Hashable | None = None  # the one Dict entry that it is given, if not the whole value
     statistics: Statistics | None = None
-    learning: bool = True
 
     @property
     def path(self) -> str:
@@ -138,10 +138,11 @@ def _split(agents: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[A
 def _name(groups: Sequence[Group]) -> None:
     """`adversary` for adversary_0 and adversary_1, unless that is ambiguous."""
     stems = [{re.sub(r"_?\d+$", "", str(agent)) for agent in group.agents} for group in groups]
+    users = Counter(stem for own in stems for stem in own)
     for group, own in zip(groups, stems, strict=True):
         if group.agents == [SOLE_AGENT]:
             group.name = "agent"
-        elif len(own) == 1 and own != {""} and sum(bool(own & other) for other in stems) == 1:
+        elif len(own) == 1 and own != {""} and users[min(own)] == 1:
             group.name = min(own)
         else:
             group.name = "+".join(map(str, group.agents))
@@ -153,9 +154,9 @@ def statistics_key(group: Group, number: int, bound: BoundStage) -> str:
 
 def with_statistics(groups: Sequence[Group]) -> dict[str, tuple[BoundStage, Statistics]]:
     """Each stage that has statistics, under a key that is the same in every plan that may exchange them."""
-    numbers = list(dict.fromkeys(group.number for group in groups))
+    numbers = {number: place for place, number in enumerate(dict.fromkeys(group.number for group in groups))}
     return {
-        statistics_key(group, numbers.index(group.number), bound): (bound, bound.statistics)
+        statistics_key(group, numbers[group.number], bound): (bound, bound.statistics)
         for group in groups
         for bound in group.stages
         if bound.statistics

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self, overload
+from typing import IO, Any, Literal, Self, overload
 
 import numpy as np
 from gymnasium import spaces
@@ -13,20 +13,24 @@ from numpy.typing import ArrayLike
 from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError, located, suggest
 from envfactory.imports import require
-from envfactory.pipeline import checkpoint, file, offline, recorded
-from envfactory.pipeline.driver import Driver
+from envfactory.pipeline import checkpoint, file
+from envfactory.pipeline.buffers import Buffers
 from envfactory.pipeline.functional import Functional
 from envfactory.pipeline.groups import with_statistics
 from envfactory.pipeline.hand import ByHand
+from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.outline import Outline, difference, fingerprint, outline
 from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan, require_samples
-from envfactory.pipeline.replay import Replay
-from envfactory.pipeline.row_layout import RowLayout
-from envfactory.pipeline.statistics import Ledger, Statistics, latest
+from envfactory.pipeline.recorded.dataset import Dataset, refuse_unmatched_wrappers
+from envfactory.pipeline.recorded.layouts import is_episode
+from envfactory.pipeline.recorded.replay import Replay
+from envfactory.pipeline.recorded.transitions import run_transitions
+from envfactory.pipeline.runner import Runner
+from envfactory.pipeline.statistics import Ledger, Statistics, latest, unchanged_on_error
 from envfactory.stages.params import Parameter
 from envfactory.stages.stack import read_stacks, step_limit
 
-ROWS = "rows"  # among an env's drivers, that of its agents. The other is under STATE.
+ROWS = "rows"  # among an env's runners, that of its agents. The other is under STATE.
 
 
 class Pipeline:
@@ -40,11 +44,15 @@ class Pipeline:
         Pipeline(connectors.flatten, filters.mean_std, rewards.normalize, actions.clip)
     """
 
-    def __init__(self, plan: Plan, drivers: Mapping[str, Driver] | None = None, only_agent: Sequence[Any] = ()) -> None:
-        self._plan, self._drivers, self._only_agent = plan, drivers or {}, only_agent
+    def __init__(self, plan: Plan, runners: Mapping[str, Runner] | None = None, only_agent: Sequence[Any] = ()) -> None:
+        self._plan, self._runners, self._only_agent = plan, runners or {}, only_agent
         self._groups = [plan.group_of(only_agent[0])] if only_agent else plan.all_groups
         self._by_agent: dict[Hashable, Pipeline] = {}
         self._replays: dict[bool, Replay] = {}  # by whether they learn
+        self._env: Callable[[], checkpoint.Env | None] = _no_env  # weak, so that a pipeline keeps no env alive
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_env": _no_env, "_replays": {}}
 
     @classmethod
     def from_config(
@@ -78,7 +86,9 @@ class Pipeline:
             stacks["state_filters"] = ()  # there is no state without an env
         limit = step_limit([spec for spec in stacks["wrappers"] if spec.runs(evaluation=False)], None)
         seed = Parameter("seed", int | None, None, least=0).read(config.get("seed"), "seed")
-        plan = Plan(Blueprint(stacks, by_agent, max_steps=limit), seed=seed)
+        compiles = Parameter("compile", Literal["auto"] | bool).read(config.get("compile", "auto"), "compile")
+        same_step = config.get("autoreset") == "same_step"
+        plan = Plan(Blueprint(stacks, by_agent, max_steps=limit), seed=seed, compile=compiles, same_step=same_step)
         frozen = Parameter("frozen", bool).read(config.get("frozen", False), "frozen")
         start_statistics(plan, config.get("restore"), frozen)
         return cls(plan)
@@ -119,7 +129,7 @@ class Pipeline:
             fix = suggest(agent, agents) if agents else "This pipeline has a single agent; use it as it is."
             raise KeyError(f"there is no agent {agent!r}. {fix}")
         if agent not in self._by_agent:
-            self._by_agent[agent] = Pipeline(self._plan, self._drivers, [agent])
+            self._by_agent[agent] = Pipeline(self._plan, self._runners, [agent])
         return self._by_agent[agent]
 
     def __repr__(self) -> str:
@@ -185,8 +195,7 @@ class Pipeline:
         Examples:
             >>> env.pipeline.freeze()
         """
-        for bound in self._stages:
-            bound.learning = False
+        self._plan.frozen |= frozenset(self._stages)
 
     def unfreeze(self) -> None:
         """Resume updating the statistics.
@@ -195,18 +204,19 @@ class Pipeline:
             >>> env.pipeline.unfreeze()
         """
         self._plan.refuse_if_following()
-        for bound in self._stages:
-            bound.learning = True
+        self._plan.frozen -= frozenset(self._stages)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of the statistics, every row's history, the random streams and the running episodes' totals.
 
-        The simulator's own state is not in it.
+        An env's also has its pending resets, and what its wrappers remember. The simulator's own state is not in it.
 
         Examples:
             >>> np.savez("checkpoint.npz", **env.pipeline.state_dict())
         """
-        return checkpoint.take(fingerprint(self._outline), self._statistics, self._all_drivers())
+        with self._plan.lock:
+            ours = checkpoint.take(fingerprint(self._outline), self._statistics, self._all_runners())
+        return ours | checkpoint.take_wrappers(self._env())
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Go on from a checkpoint, bit for bit. One of other stacks or another number of rows is refused.
@@ -217,8 +227,8 @@ class Pipeline:
         Examples:
             >>> env.pipeline.load_state_dict(env.pipeline.state_dict())
         """
-        drivers = self._all_drivers({key.rpartition("/")[0] for key in state})
-        checkpoint.put_back(state, fingerprint(self._outline), self._statistics, drivers, not self._plan.follows)
+        runners, env = self._all_runners({key.rpartition("/")[0] for key in state}), self._env()
+        checkpoint.put_back(state, fingerprint(self._outline), self._statistics, runners, not self._plan.follows, env)
 
     def reset(self, obs: Tree, seed: int | None = None) -> Tree:
         """Start an episode by hand, and return its first observation as the policy sees it.
@@ -268,8 +278,7 @@ class Pipeline:
         Examples:
             >>> f = env.pipeline.functional(learn=True)
         """
-        group, agent = self._one_agent()
-        return Functional(self._plan, {group: [agent]}, learn)
+        return Functional(self._one_row(learn))
 
     def export(self, folder: str | os.PathLike[str], policy: str | os.PathLike[str] | None = None) -> list[Path]:
         """Write the frozen pipeline as ONNX graphs, each checked against the live one. Needs the extra `onnx`.
@@ -303,13 +312,13 @@ class Pipeline:
             >>> env.pipeline.buffer(np.zeros(32)).shape
             (1, 32)
         """
-        group, start, driver = self._group(), np.array(initial), self._drivers.get(ROWS)
-        agents, envs = self._only_agent or group.agents, driver.layout.num_envs if driver else 1
+        group, start, runner = self._group(), np.array(initial), self._runners.get(ROWS)
+        agents, envs = self._only_agent or group.agents, runner.lineup.num_envs if runner else 1
         buffer = np.repeat(start[None], len(agents) * envs, axis=0)
-        if driver:
-            driver.keep_buffer(buffer, start, driver.layout.agents.index(agents[0]) * envs)
+        if runner:
+            Buffers.keep(runner, buffer, start, runner.lineup.agents.index(agents[0]) * envs)
         if len(buffer) == 1:
-            self._hand.driver.keep_buffer(buffer, start, 0)
+            Buffers.keep(self._hand.runner, buffer, start, 0)
         return buffer
 
     @overload
@@ -339,7 +348,7 @@ class Pipeline:
             (11, 3)
         """
         dataset = self._dataset(learn=False, wrapped=wrapped)
-        if recorded.is_episode(episode):
+        if is_episode(episode):
             return dataset.run(episode, before)
         if before is not None:
             raise DataError("before belongs to one piece, and this is an iterable. Call transform for each piece.")
@@ -357,8 +366,9 @@ class Pipeline:
         """
         self._plan.refuse_if_following()
         dataset = self._dataset(learn=True, wrapped=wrapped)
-        for episode in [episodes] if recorded.is_episode(episodes) else episodes:  # type: ignore[attr-defined]
-            dataset.run(episode)
+        for episode in [episodes] if is_episode(episodes) else episodes:  # type: ignore[attr-defined]
+            with unchanged_on_error(self._statistics.values(), self._plan.lock):
+                dataset.run(episode)
 
     @overload
     def normalize(self, obs: Tree, reward: None = None) -> Tree: ...
@@ -370,7 +380,7 @@ class Pipeline:
         """Raw transitions from a replay buffer, with today's statistics. No state changes.
 
         Args:
-            obs: Raw observations, with any leading axes or none.
+            obs: Raw observations, with any leading axes or none. Tensors come back as tensors, on their device.
             reward: Their raw rewards.
 
         Returns:
@@ -381,7 +391,7 @@ class Pipeline:
             >>> env.pipeline.normalize(np.zeros((5, 20, 3))).shape
             (5, 20, 3)
         """
-        return offline.run_transitions(self._replay(learn=False), obs, reward)
+        return run_transitions(self._replay(learn=False), obs, reward)
 
     def delta(self) -> dict[str, np.ndarray]:
         """What this pipeline itself has seen, as a few plain arrays, for another's `merge`.
@@ -463,9 +473,9 @@ class Pipeline:
             raise self._choose_agent("the stages may depend on which agent it is")
         return group, agents[0]
 
-    def _one_row(self) -> RowLayout:
+    def _one_row(self, learn: bool | None = None) -> Lineup:
         group, agent = self._one_agent()
-        return RowLayout(self._plan, {group: [agent]})
+        return Lineup(self._plan, {group: [agent]}, learn=learn)
 
     def _choose_agent(self, reason: str) -> ConfigError:
         agent = self._plan.blueprint.agents[0]
@@ -475,32 +485,34 @@ class Pipeline:
     def _hand(self) -> ByHand:
         return ByHand(self._one_row())
 
-    def _all_drivers(self, wanted: set[str] | None = None) -> dict[str, Driver]:
+    def _all_runners(self, wanted: set[str] | None = None) -> dict[str, Runner]:
         """By their names in a state dict. Rows that are stepped by hand count if they have been, or are `wanted`."""
-        drivers = {} if self._only_agent else dict(self._drivers)
-        by_hand = {"by_hand" if drivers else ROWS: self}
+        runners = {} if self._only_agent else dict(self._runners)
+        by_hand = {"by_hand" if runners else ROWS: self}
         if self._plan.blueprint.agents and not self._only_agent:
             agents = [agent for group in self._groups for agent in group.agents]
             by_hand |= {f"by_hand.{agent}": self[agent] for agent in agents}
         for name, pipeline in by_hand.items():
             if name in wanted if wanted is not None else "_hand" in vars(pipeline):
-                drivers[name] = pipeline._hand.driver
-        return drivers
+                runners[name] = pipeline._hand.runner
+        return runners
 
-    def _dataset(self, learn: bool, wrapped: bool) -> offline.Dataset:
+    def _dataset(self, learn: bool, wrapped: bool) -> Dataset:
         if not wrapped:
-            offline.refuse_unmatched_wrappers(self._plan)
+            refuse_unmatched_wrappers(self._plan)
         agents = [agent for group in self._groups for agent in group.agents if agent is not SOLE_AGENT]
-        return offline.Dataset(
+        return Dataset(
             lambda agent: (self if agent is SOLE_AGENT else self[agent])._replay(learn), self._only_agent or agents
         )
 
     def _replay(self, learn: bool) -> Replay:
         if learn not in self._replays:
-            layout = self._one_row()
-            layout.link(layout.library, learn)
-            self._replays[learn] = Replay(layout)
+            self._replays[learn] = Replay(self._one_row(learn))
         return self._replays[learn]
+
+
+def _no_env() -> None:
+    return None
 
 
 def sync(pipelines: Iterable[Pipeline]) -> None:
@@ -536,9 +548,7 @@ def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
         with located("restore"):
             file.read(restore).fill(plan)
     if frozen:
-        stages = [bound for group in plan.all_groups for bound in group.stages]
         if not restore:
             raise ConfigError("frozen is true, but there are no statistics to apply. Set restore to a saved pipeline.")
-        require_samples(stages, "frozen=true", f"{restore} was saved before any step; save it later.")
-        for bound in stages:
-            bound.learning = False
+        require_samples(plan.stages, "frozen=true", f"{restore} was saved before any step; save it later.")
+        plan.frozen = frozenset(plan.stages)

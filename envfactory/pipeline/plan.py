@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -20,17 +20,18 @@ from envfactory.pipeline.groups import (
     statistics_key,
     with_statistics,
 )
-from envfactory.pipeline.statistics import Statistics
+from envfactory.pipeline.statistics import Lock, Statistics
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, Space, box, describe, dict_space, row_bytes
-from envfactory.stages import Context
+from envfactory.stages.base import Context, Peers
 from envfactory.stages.selection import HoldWithin, WidenMask, find_keys
 from envfactory.stages.spec import Spec
 
-__all__ = ["REWARD_SPACE", "SOLE_AGENT", "STATE", "Blueprint", "BoundStage", "Group", "Plan", "require_samples"]
+__all__ = ["REWARDS", "REWARD_SPACE", "SOLE_AGENT", "STATE", "Blueprint", "BoundStage", "Group", "Plan"]
 
 REWARD_SPACE = box(-np.inf, np.inf, np.float64, ())
+REWARDS = nest_of(REWARD_SPACE, "reward")
 
 
 class Plan:
@@ -39,13 +40,25 @@ class Plan:
     Every stage is set up, whatever its `when`, and `evaluation` says which of them run.
     """
 
-    def __init__(self, blueprint: Blueprint, evaluation: bool = False, seed: int | None = None) -> None:
-        self.blueprint, self.evaluation, self.seed = blueprint, evaluation, seed
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        evaluation: bool = False,
+        seed: int | None = None,
+        compile: Literal["auto"] | bool = "auto",
+        same_step: bool = False,
+    ) -> None:
+        self.blueprint, self.evaluation, self.seed, self.compile = blueprint, evaluation, seed, compile
+        self.same_step = same_step  # its env resets in the step that ends an episode
         self.follows = False  # its statistics are a training plan's, and its rewards are raw
+        self.frozen: frozenset[BoundStage] = frozenset()  # the stages that apply their statistics and learn nothing
+        self.lock = Lock()  # held by whatever steps with the statistics, reads them or changes them
+        self.places = {agent: place for place, agent in enumerate(blueprint.agents)}
         self.groups, stacks = group_agents(blueprint), blueprint.stacks
         for spec in (*reversed(stacks["actions"]), *stacks["rewards"], *stacks["connectors"], *stacks["filters"]):
             self._set_up(spec, [group for group in self.groups if spec in group.specs])
         self.state = self._state_group()
+        self._group_of = {agent: group for group in reversed(self.all_groups) for agent in group.agents}
         pooled: dict[tuple[int, str], Statistics] = {}
         for group in self.all_groups:
             for bound in group.stages:
@@ -58,8 +71,17 @@ class Plan:
     def all_groups(self) -> list[Group]:
         return self.groups + ([self.state] if self.state else [])
 
+    @property
+    def stages(self) -> list[BoundStage]:
+        return [bound for group in self.all_groups for bound in group.stages]
+
     def group_of(self, agent: Any) -> Group:
-        return next(group for group in self.all_groups if agent in group.agents)
+        return self._group_of[agent]
+
+    def runs(self, bound: BoundStage) -> bool:
+        if self.follows and bound.spec.stack == "rewards":
+            return bound.spec.when == "evaluation"
+        return bound.spec.runs(self.evaluation)
 
     def follow(self, training: "Plan") -> None:
         """Apply the statistics of `training`, as they change, and never add to them."""
@@ -68,8 +90,7 @@ class Plan:
             for bound in group.stages:
                 if (key := statistics_key(group, group.number, bound)) in theirs and bound.statistics:
                     bound.statistics = theirs[key][1]
-                bound.learning = False
-        self.follows = True
+        self.follows, self.lock, self.frozen = True, training.lock, frozenset(self.stages)
 
     def refuse_if_following(self) -> None:
         if self.follows:
@@ -83,7 +104,7 @@ class Plan:
     def check_memory(self, num_envs: int) -> None:
         costs = [(row_bytes(group.raw_observation_space) * len(group.agents), "the env") for group in self.all_groups]
         costs += [
-            ((row_bytes(bound.after) + bound.stage.state_bytes()) * len(group.agents), bound.spec.path)
+            ((row_bytes(bound.after) + _state_bytes(bound)) * len(group.agents), bound.spec.path)
             for group in self.all_groups
             for bound in (*group.observations, *group.actions)
         ]
@@ -110,12 +131,12 @@ class Plan:
 
     def _set_up(self, spec: Spec, groups: Sequence[Group]) -> None:
         """One stage in all its groups at once, so that each can see the others' spaces."""
-        peers = tuple(_input_space(group, spec) for group in groups)
+        peers = Peers(_input_space(group, spec) for group in groups)
+        agents = () if spec.stack == "state_filters" else self.blueprint.agents
         for group, space in zip(groups, peers, strict=True):
-            agents = () if spec.stack == "state_filters" else self.blueprint.agents
             context = Context(spec.path, spec.keys, group.action_space, self.blueprint.max_steps, agents, peers)
             with located(f"{spec.path} (for {group.name})" if agents else spec.path):
-                bound = _bind(spec, space, context)
+                bound = _bind(spec, space, context, self.lock)
                 if spec.when != "always":
                     bound = _keeping_space(bound, space, context)
                 if spec.stack == "actions":
@@ -134,6 +155,10 @@ def require_samples(stages: Iterable[BoundStage], who: str, fix: str) -> None:
         raise ConfigError(f"{who} needs statistics, and {empty[0]} has none yet. {fix}")
 
 
+def _state_bytes(bound: BoundStage) -> int:
+    return sum(array.nbytes for array in bound.stage.initial_state().values())
+
+
 def _input_space(group: Group, spec: Spec) -> Space:
     if spec.stack == "actions":
         return group.action_space
@@ -142,7 +167,7 @@ def _input_space(group: Group, spec: Spec) -> Space:
     return group.observation_space
 
 
-def _bind(spec: Spec, space: Space, context: Context) -> list[BoundStage]:
+def _bind(spec: Spec, space: Space, context: Context, lock: Lock) -> list[BoundStage]:
     """One stage, or for one that takes a whole value and is given `keys`, a copy for each entry."""
     stage = spec.create()
     if spec.keys is None or stage.selects_keys:
@@ -150,7 +175,7 @@ def _bind(spec: Spec, space: Space, context: Context) -> list[BoundStage]:
     else:
         found = []
         for key in find_keys(space, spec.keys, "keys"):
-            peers = tuple(peer[key] for peer in context.peers if isinstance(peer, spaces.Dict) and key in peer.spaces)
+            peers = context.peers.once(_entries, key)
             stage = spec.create()
             with located(key):
                 entry = stage.setup(space[key], dataclasses.replace(context, keys=None, peers=peers))
@@ -164,8 +189,12 @@ def _bind(spec: Spec, space: Space, context: Context) -> list[BoundStage]:
         if bound.stage.initial_statistics():
             if spec.when == "evaluation":
                 raise ConfigError("when is evaluation, where nothing is learnt, but it needs statistics. Remove when.")
-            bound.statistics = Statistics(bound.stage)
+            bound.statistics = Statistics(bound.stage, lock)
     return found
+
+
+def _entries(peers: Peers, key: Any) -> Peers:
+    return Peers(peer[key] for peer in peers if isinstance(peer, spaces.Dict) and key in peer.spaces)
 
 
 def _keeping_space(bound: list[BoundStage], space: Space, context: Context) -> list[BoundStage]:

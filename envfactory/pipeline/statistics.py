@@ -13,70 +13,61 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
-from envfactory.arrays import Library, NamedArrays, Tree
+from envfactory.arrays import HOST, Arrays, Library, Tree, to_numpy
 from envfactory.stages.base import BuiltIn
-from envfactory.stages.rows import Rows
+from envfactory.stages.normalize import REST
 
 Ledger = dict[bytes, np.ndarray]
 
-_TOTAL, _OWN = 0, 1
 _SOURCE_BYTES = 16
 
 
-def updated(stage: BuiltIn, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
-    """The stage's `update`, with the count kept for it."""
-    new = stage.update(values, state, statistics, rows)
-    if "count" not in new:
-        new["count"] = statistics["count"] + rows.xp.sum(rows.library.cast(rows.present, "float64"))
-    return new
+class Lock(type(threading.RLock())):  # type: ignore[misc]
+    """One that is free in a copy and after a fork."""
 
+    def __init__(self) -> None:
+        _locks.add(self)
 
-@dataclass
-class _DeviceCopy:
-    library: Library
-    total: NamedArrays
-    added: NamedArrays | None  # the samples since the copy was made, unless `subtract` can tell
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Lock, ()
 
 
 class Statistics:
-    """`blocks` holds the block in use, then this source's own. Hold `lock` to touch it."""
+    """A step knows nothing of the ledger. It only adds each sample to `total`.
 
-    def __init__(self, stage: BuiltIn) -> None:
-        self._stage = stage
+    This source's block is worked out when it is asked for, from how `total` has grown since `_start`. For a stage that
+    can't `subtract`, the step also adds each sample to `added`. Both lie in the library that last stepped.
+    """
+
+    def __init__(self, stage: BuiltIn, lock: Lock) -> None:
+        self._stage, self.lock = stage, lock
+        self._subtracts = type(stage).subtract is not BuiltIn.subtract
         initial = {"count": np.array(0.0)} | stage.initial_statistics()
         self._shapes = {name: np.shape(array) for name, array in initial.items()}
-        self._prior = self._block(initial)
+        self.prior = self._block(initial)
         self._blank = self._block(initial | {"count": np.array(0.0)})
-        self.blocks = np.stack([self._prior, self._blank])
-        self.on_device: _DeviceCopy | None = None  # while it exists, it is ahead of `blocks`
-        self._heard: Ledger = {}
-        self._earlier_names: frozenset[bytes] = frozenset()
-        self._become_new_source()
+        self.total: Arrays = {}
+        self.added: Arrays = {}
+        self.restore(self.prior, {})
+        _everyone.add(self)
 
     def __getstate__(self) -> dict[str, object]:
         with self.lock:
-            self.leave_device()
-            return vars(self) | {"blocks": self.blocks.copy(), "lock": None}
+            return vars(self) | {"total": self._as_a_copy(), "added": None, "_library": None}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.blocks = self.blocks.copy()  # it may have come in read-only memory
-        self._become_new_source()
-
-    def _become_new_source(self) -> None:
-        """A copy must not go on under its original's name: their blocks would no longer include one another."""
-        if self.blocks[_OWN, 0]:
-            self._heard = self._heard | {self._source: self.blocks[_OWN].copy()}
-            self._earlier_names |= {self._source}
-            self.blocks[_OWN] = self._blank
-        self._source: bytes = uuid.uuid4().bytes
-        self.lock = threading.Lock()
+    def __setstate__(self, state: dict[str, Tree]) -> None:
+        vars(self).update(state, total={}, added={})
+        self.restore(*state["total"])
         _everyone.add(self)
+
+    def _as_a_copy(self) -> tuple[np.ndarray, Ledger, frozenset[bytes]]:
+        """A copy must not go on under its original's name: their blocks would no longer include one another."""
+        return *self.snapshot(), frozenset(self.own())
 
     def _block(self, named: Mapping[str, Tree]) -> np.ndarray:
         if (shapes := {name: np.shape(named[name]) for name in self._shapes}) != self._shapes:
@@ -101,60 +92,57 @@ class Statistics:
         rest = self._stage.subtract(self._named(whole), self._named(part))
         return None if rest is None else self._block(rest | {"count": whole[0] - part[0]})
 
-    def current(self, library: Library) -> NamedArrays:
-        """The statistics in use, as arrays of a live library."""
-        with self.lock:
-            if not library.host:
-                return self._copy_on(library).total
-            self.leave_device()
-            return self._named(self.blocks[_TOTAL])
+    def arrays(self, block: np.ndarray, library: Library) -> Arrays:
+        """As a step has them."""
+        named = self._named(block)
+        for name in () if library.has_float64 else list(named) if self._subtracts else ["count"]:
+            named[name + REST] = named[name] - named[name].astype(np.float32)
+        return {name: library.from_numpy(array) for name, array in named.items()}
 
-    def learn(self, values: Tree, state: NamedArrays, rows: Rows) -> None:
-        with self.lock:
-            if not rows.library.host:
-                copy = self._copy_on(rows.library)
-                copy.total = updated(self._stage, values, state, copy.total, rows)
-                copy.added = copy.added and updated(self._stage, values, state, copy.added, rows)
-            elif rows.present.any():
-                self.leave_device()
-                both = [updated(self._stage, values, state, self._named(block), rows) for block in self.blocks]
-                self.blocks[:] = [self._block(named) for named in both]
+    def block(self, arrays: Arrays) -> np.ndarray:
+        """The inverse of `arrays`."""
+        found = {name: to_numpy(array).astype(np.float64) for name, array in arrays.items()}
+        return self._block({name: found[name] + found.get(name + REST, 0) for name in self._shapes})
 
-    def _copy_on(self, library: Library) -> _DeviceCopy:
-        held = self.on_device
-        if held is None or (held.library.xp, held.library.device) != (library.xp, library.device):
-            self.leave_device()
-            total, blank = (
-                {name: library.from_numpy(array) for name, array in self._named(block).items()}
-                for block in (self.blocks[_TOTAL], self._blank)
-            )
-            subtracts = type(self._stage).subtract is not BuiltIn.subtract
-            held = self.on_device = _DeviceCopy(library, total, None if subtracts else blank)
-        return held
+    def nothing_added(self, library: Library) -> Arrays:
+        return {} if self._subtracts else self.arrays(self._blank, library)
 
-    def leave_device(self) -> None:
-        """Bring `blocks` up to date. Steps on a GPU never do, since they would have to wait for it."""
-        if (held := self.on_device) is None:
-            return
+    def learnt(self, start: Arrays | None, total: Arrays, added: Arrays | None) -> np.ndarray:
+        """The block of the samples that a step has taken in, given what it `added` or else its `start`."""
+        block = np.array(self.block(added) if added else self._difference(self.block(total), self.block(start or {})))
+        block[0] = block[0].round()
+        return block
 
-        def fetch(named: NamedArrays) -> np.ndarray:
-            return self._block({name: held.library.to_numpy(array) for name, array in named.items()})
+    def move_to(self, library: Library) -> None:
+        if (self._library.xp, self._library.device) != (library.xp, library.device):
+            added = self.added and self.arrays(self.block(self.added), library)
+            self._hold(self.arrays(self.block(self.total), library), added, library)
 
-        total = fetch(held.total)
-        added = fetch(held.added) if held.added else self._difference(total, self.blocks[_TOTAL])
-        self.blocks[:] = total, self._sum(self.blocks[_OWN], self._blank if added is None else added)
-        self.on_device = None
+    def _hold(self, total: Arrays, added: Arrays, library: Library) -> None:
+        """States have these very dicts."""
+        self._library = library
+        for held, new in ((self.total, total), (self.added, dict(added))):
+            held.clear()
+            held.update(new)
+
+    def _go_on_from(self, total: np.ndarray, own: np.ndarray) -> None:
+        self._start, self._own = total, own
+        self._hold(self.arrays(total, HOST), self.nothing_added(HOST), HOST)
+
+    def _own_block(self) -> np.ndarray:
+        since = self.learnt(self._named(self._start), self.total, self.added)
+        return self._sum(self._own, since) if self._own[0] or not since[0] else since
 
     @property
     def has_samples(self) -> bool:
-        return bool(self.snapshot()[1])
+        with self.lock:
+            return bool(self._heard or self._own[0] or to_numpy(self.total["count"]) > self._start[0] + 0.5)
 
     def snapshot(self) -> tuple[np.ndarray, Ledger]:
         """The block in use, and the ledger that it was made from."""
         with self.lock:
-            self.leave_device()
-            total, own = self.blocks.copy()
-            return total, self._heard | ({self._source: own} if own[0] else {})
+            own = self._own_block()
+            return self.block(self.total), self._heard | ({self._source: own} if own[0] else {})
 
     def own(self) -> Ledger:
         """What this object has seen, also before it was copied."""
@@ -162,7 +150,8 @@ class Statistics:
         return {source: block for source, block in self.snapshot()[1].items() if source in names}
 
     def shown(self) -> dict[str, Tree]:
-        named = self.current(Library())
+        with self.lock:
+            named = self._named(self.block(self.total))
         return {"count": float(named.pop("count"))} | self._stage.show_statistics(named)
 
     def read_shown(self, shown: Mapping[str, Tree]) -> np.ndarray:
@@ -177,8 +166,8 @@ class Statistics:
 
     def checked(self, values: np.ndarray) -> np.ndarray:
         block = np.array(values, np.float64)
-        if block.shape != self._prior.shape:
-            raise ValueError(f"the statistics have the shape {block.shape}, where {self._prior.shape} is needed")
+        if block.shape != self.prior.shape:
+            raise ValueError(f"the statistics have the shape {block.shape}, where {self.prior.shape} is needed")
         if not (0 <= block[0] < np.inf and self._stage.are_possible(self._named(block))):
             raise ValueError("the statistics hold impossible numbers")
         return block
@@ -186,33 +175,38 @@ class Statistics:
     def restore(self, total: np.ndarray, ledger: Ledger, own: frozenset[bytes] = frozenset()) -> None:
         """Forget everything, and go on from what `snapshot` gave."""
         with self.lock:
-            self.blocks[:] = total, self._blank
-            self._heard, self._earlier_names, self.on_device = dict(ledger), own, None
-            self._source = uuid.uuid4().bytes
+            self._go_on_from(total, self._blank)
+            self._heard, self._earlier_names, self._source = dict(ledger), own, uuid.uuid4().bytes
 
     def set(self, total: np.ndarray) -> None:
         """The source is named after the numbers, so workers that were all given them count them once."""
-        samples = self._difference(total, self._prior)
+        samples = self._difference(total, self.prior)
         samples = total if samples is None else samples
         source = hashlib.sha256(total.tobytes()).digest()[:_SOURCE_BYTES]
         self.restore(total, {source: samples} if samples[0] else {}, frozenset([source]))
 
     def merge(self, ledger: Ledger) -> None:
         with self.lock:
-            self.leave_device()
+            own = self._own_block()
             self._heard = latest(self._heard, ledger)
             self._heard.pop(self._source, None)
-            total = self._prior
+            total = self.prior
             # Names are random. Folding in order of content gives every worker and every rerun the same bits.
-            for block in sorted([*self._heard.values(), self.blocks[_OWN]], key=np.ndarray.tobytes):
+            for block in sorted([*self._heard.values(), own], key=np.ndarray.tobytes):
                 total = self._sum(total, block)
-            self.blocks[_TOTAL] = total
+            self._go_on_from(total, own)
+
+    def adopt(self, source: bytes, block: np.ndarray) -> None:
+        """Take in samples that were learnt for this pipeline outside it, and so belong in its `own`."""
+        with self.lock:
+            self.merge({source: block})
+            self._earlier_names |= {source}
 
     def pack(self, key: str, ledger: Ledger) -> dict[str, np.ndarray]:
         """A ledger as plain arrays, for files and for the wire."""
         return {
             f"{key}/sources": np.array([[*source] for source in ledger], np.uint8).reshape(-1, _SOURCE_BYTES),
-            f"{key}/blocks": np.array([*ledger.values()], np.float64).reshape(-1, self._prior.size),
+            f"{key}/blocks": np.array([*ledger.values()], np.float64).reshape(-1, self.prior.size),
         }
 
     def unpack(self, key: str, arrays: Mapping[str, np.ndarray]) -> Ledger:
@@ -240,13 +234,29 @@ def latest(*ledgers: Ledger) -> Ledger:
     return merged
 
 
+@contextmanager
+def unchanged_on_error(everyone: Iterable[Statistics], lock: Lock) -> Iterator[None]:
+    with lock:
+        before = {one: (one.block(one.total), one.block(one.added or one.total)) for one in everyone}
+        try:
+            yield
+        except BaseException:
+            for one, (total, added) in before.items():
+                one._hold(one.arrays(total, HOST), one.added and one.arrays(added, HOST), HOST)
+            raise
+
+
 _everyone: "weakref.WeakSet[Statistics]" = weakref.WeakSet()
+_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
+    for lock in list(_locks):
+        lock._at_fork_reinit()
     for statistics in list(_everyone):
-        statistics.on_device = None  # a GPU can't be used from a forked process
-        statistics._become_new_source()
+        if not statistics._library.host:  # a GPU can't be used from a forked process
+            statistics._go_on_from(statistics._start, statistics._own)
+        statistics.restore(*statistics._as_a_copy())
 
 
 if hasattr(os, "register_at_fork"):

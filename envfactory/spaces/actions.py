@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike
 
-from envfactory.arrays import Library, Tree
+from envfactory.arrays import HOST, Tree
 from envfactory.errors import DataError
 from envfactory.spaces.affine import Affine, WholeClip, clipper
 from envfactory.spaces.nest import nest_of
@@ -39,14 +39,14 @@ class Squashing:
         leaf = self._leaf
         if source.kind in "iu":
             return WholeClip(source, leaf.dtype, self.space.low, self.space.high, self._origin)
-        return Affine(source, leaf.dtype, leaf.low, leaf.high, scale=self._unit, offset=self._origin, refuses_nan=True)
+        return Affine(leaf.dtype, leaf.low, leaf.high, scale=self._unit, offset=self._origin, refuses_nan=True)
 
     def to_policy(self, source: np.dtype) -> Affine | WholeClip:
         space = self.space
         if source.kind in "iu":
             return WholeClip(source, space.dtype, self._leaf.low, self._leaf.high, -self._origin)
         inverse_unit = np.divide(1, self._unit, out=np.zeros_like(self._unit), where=self._unit > 0)
-        return Affine(source, space.dtype, space.low, space.high, shift=self._origin, scale=inverse_unit)
+        return Affine(space.dtype, space.low, space.high, shift=self._origin, scale=inverse_unit)
 
 
 def clip_action(a: Tree, space: spaces.Space) -> Tree:
@@ -104,7 +104,7 @@ def _map_boxes(action: Tree, space: Space, map_for: Callable[[Space, np.dtype], 
             array = array.astype(np.float64)
         if array.shape[array.ndim - len(leaf.shape) :] != leaf.shape:
             raise DataError(f"the action has shape {array.shape}, but its space asks for {leaf.shape}")
-        return map_for(leaf, array.dtype).apply(Library(), array.reshape(-1, *leaf.shape)).reshape(array.shape)
+        return map_for(leaf, array.dtype).apply(HOST, array.reshape(-1, *leaf.shape)).reshape(array.shape)
 
     nest = nest_of(space, "action")
     return nest.join([convert(item, leaf) for item, leaf in zip(nest.split(action), nest.leaves, strict=True)])

@@ -2,12 +2,9 @@
 
 import numpy as np
 from gymnasium import spaces
-from numpy import ascontiguousarray, empty
 from numpy.typing import ArrayLike, DTypeLike
 
-from envfactory.arrays import Array, Library
-from envfactory.errors import RowError
-from envfactory.jit import Kernel, helper
+from envfactory.arrays import HOST, Array, Library
 from envfactory.spaces.structure import box
 
 _SCALE, _LOW = 1, 3  # among shift, scale, offset, low and high
@@ -15,14 +12,13 @@ _NEUTRAL = 0, 1, 0, -np.inf, np.inf
 
 
 class Affine:
-    """`clip((x - shift) * scale + offset, low, high)`, in float64, from batches of one dtype to another.
+    """`clip((x - shift) * scale + offset, low, high)`, in float64, and then in the target dtype.
 
     A NaN passes through, unless it is refused.
     """
 
     def __init__(
         self,
-        source: DTypeLike,
         target: DTypeLike,
         low: ArrayLike = -np.inf,
         high: ArrayLike = np.inf,
@@ -39,37 +35,22 @@ class Affine:
             terms[_LOW:] = terms[_LOW:].clip(*_float_range(self._dtype))
         table = terms.reshape(5, -1)
         if (table == table[:, :1]).all():  # one column stands for all when they agree, as an image's do
-            table, terms = table[:, :1], table[:, :1].ravel()
-        self._table = np.ascontiguousarray(table)
+            terms = table[:, :1].ravel()
         # A term that changes nothing is left out, since on a GPU each costs a launch.
         self._terms = [
             None if (term == neutral).all() else np.array(term) for term, neutral in zip(terms, _NEUTRAL, strict=True)
         ]
         self._zero_scale = np.array(terms[_SCALE] == 0) if (terms[_SCALE] == 0).any() else None
-        self._kernel = None if np.float16 in (np.dtype(source), self._dtype) else Kernel(_affine)
 
     def image(self, leaf: spaces.Box) -> spaces.Box:
         """The space of the outputs."""
         with np.errstate(all="ignore"):
-            ends = self._define(Library(live=False), np.stack([leaf.low, leaf.high]))
+            ends = self.apply(Library(live=False), np.stack([leaf.low, leaf.high]))
         return box(ends.min(axis=0), ends.max(axis=0), self._dtype)
 
     def apply(self, library: Library, batch: Array) -> Array:
-        """A new array."""
-        if self._kernel and library.kernels:
-            out = empty(batch.shape, self._dtype)
-            if not self._kernel.call(ascontiguousarray(batch), self._table, out):
-                return out
-        if self._refuses_nan and library.host and (nan := np.isnan(batch)).any():
-            raise RowError(int(np.argwhere(nan)[0, 0]), "is NaN")
-        out = self._define(library, batch)
-        return out if self._changes_values else library.copy(out)
-
-    @property
-    def _changes_values(self) -> bool:
-        return any(term is not None for term in self._terms)
-
-    def _define(self, library: Library, batch: Array) -> Array:
+        if self._refuses_nan and library.checks:
+            library.refuse(batch != batch, lambda *_: "is NaN")
         xp, y = library.xp, library.cast(batch, "float64")
         shift, scale, offset, low, high = [None if term is None else library.constant(term) for term in self._terms]
         if shift is not None:
@@ -98,7 +79,7 @@ class WholeClip:
         self._offset = np.array(offset).astype(target) if np.any(offset) else None
 
     def image(self, leaf: spaces.Box) -> spaces.Box:
-        low, high = self.apply(Library(), np.stack([leaf.low, leaf.high]))
+        low, high = self.apply(HOST, np.stack([leaf.low, leaf.high]))
         return box(low, high, self._dtype_name)
 
     def apply(self, library: Library, batch: Array) -> Array:
@@ -121,7 +102,7 @@ def clipper(
     if np.dtype(source).kind in "iu" and np.dtype(target).kind in "iu":
         fits = np.iinfo(np.dtype(target).name)
         return WholeClip(source, target, _within(low, fits.min, fits.max), _within(high, fits.min, fits.max))
-    return Affine(source, target, low, high, refuses_nan=refuses_nan)
+    return Affine(target, low, high, refuses_nan=refuses_nan)
 
 
 def _within(bound: ArrayLike, least: int, greatest: int) -> np.ndarray:
@@ -139,28 +120,3 @@ def _float_range(dtype: np.dtype) -> tuple[float, float]:
     if int(high) > info.max:
         high = float(np.nextafter(high, 0))
     return float(info.min), high
-
-
-def _affine(values: np.ndarray, table: np.ndarray, out: np.ndarray) -> bool:
-    """Returns whether it met a NaN."""
-    source, target, width = values.reshape(out.size), out.reshape(out.size), table.shape[1]
-    met_nan = False
-    if width == 1:
-        shift, scale, offset, low, high = table[0, 0], table[1, 0], table[2, 0], table[3, 0], table[4, 0]
-        for i in range(len(source)):
-            met_nan |= source[i] != source[i]
-            target[i] = _map(source[i], shift, scale, offset, low, high)
-        return met_nan
-    for start in range(0, len(source), max(width, 1)):
-        for i in range(width):
-            x = source[start + i]
-            met_nan |= x != x
-            target[start + i] = _map(x, table[0, i], table[1, i], table[2, i], table[3, i], table[4, i])
-    return met_nan
-
-
-@helper
-def _map(x: float, shift: float, scale: float, offset: float, low: float, high: float) -> float:
-    y = offset if scale == 0 else (x - shift) * scale + offset
-    y = low if y < low else y
-    return high if y > high else y

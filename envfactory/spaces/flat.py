@@ -6,16 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from gymnasium import spaces
-from numpy import ascontiguousarray, zeros
 
 from envfactory import limits
-from envfactory.arrays import Array, Library, Tree
-from envfactory.errors import ConfigError, RowError
-from envfactory.jit import Kernel
-from envfactory.spaces.nest import FLOAT32, nest_of
+from envfactory.arrays import HOST, Array, Library, Tree
+from envfactory.errors import ConfigError
+from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space, bounds, box, describe, dotted, is_array, kind_name, paths_as_declared
-
-_HOST = Library()
 
 
 @dataclass(frozen=True)
@@ -49,29 +45,27 @@ class _Part:
             width = sum(self.sizes.tolist())
         limits.check_observation_size(start + width, f"Leave {name} out with select.")
         self.columns = Columns(name, start, start + width, content_kind(name, leaf))
-        self.kernel = Kernel(_one_hot if self.one_hot else _place)
         if self.one_hot:
             # For each column: the element that it speaks of, and the value that sets it.
             self.elements = np.repeat(np.arange(self.size), self.sizes)
             self.categories = np.arange(width) + (self.first - self.sizes.cumsum() + self.sizes)[self.elements]
             self.low, self.high = np.zeros(width), np.ones(width)
 
-    def define(self, library: Library, batch: Array) -> Array:
+    def flat(self, library: Library, batch: Array) -> Array:
         xp = library.xp
         if not self.size:
             return xp.zeros((batch.shape[0], 0), dtype=xp.float32, device=library.device)
         flat = xp.reshape(batch, (-1, self.size))
         if self.one_hot:
-            spread = xp.take(library.cast(flat, "int64"), library.constant(self.elements), axis=1)
-            flat = spread == library.constant(self.categories)
-            if library.host and (outside := flat.sum(axis=1) < self.size).any():
-                row = int(outside.argmax())
-                raise RowError(
-                    row,
-                    f"has {self.columns.name} = {batch[row]}, which is outside {describe(self.leaf)} "
-                    "and has no one-hot encoding",
-                )
+            flat = library.cast(flat, "int64")
+            if library.checks:
+                outside = (flat < self.first) | (flat >= self.first + self.sizes)
+                library.refuse(outside, lambda row, _: self._outside(batch[row]))
+            flat = xp.take(flat, library.constant(self.elements), axis=1) == library.constant(self.categories)
         return library.cast(flat, "float32")
+
+    def _outside(self, value: Array) -> str:
+        return f"has {self.columns.name} = {value}, which is outside {describe(self.leaf)} and has no one-hot encoding"
 
 
 class Flattener:
@@ -82,11 +76,11 @@ class Flattener:
     def __init__(self, space: Space, drop: Collection[object] = (), sort_keys: bool = True) -> None:
         self._nest = nest = nest_of(space)
         self._parts: list[_Part] = []
-        self.width = 0
+        self.width, places = 0, {path: place for place, path in enumerate(nest.paths)}
         for path in nest.paths if sort_keys else paths_as_declared(space):
             if path and path[0] in drop:
                 continue
-            place, name = nest.paths.index(path), dotted(path) or "observation"
+            place, name = places[path], dotted(path) or "observation"
             if not is_array(leaf := nest.leaves[place]):
                 raise ConfigError(
                     f"{name} is a {kind_name(leaf)}, which has no fixed size in numbers. "
@@ -95,28 +89,17 @@ class Flattener:
             self._parts.append(_Part(place, leaf, name, self.width))
             self.width = self._parts[-1].columns.stop
         self.layout = [part.columns for part in self._parts]
-        self._has_kernels = all(part.leaf.dtype != np.float16 for part in self._parts)
         lows, highs = [part.low for part in self._parts], [part.high for part in self._parts]
         self.space = box(np.concatenate([[], *lows]), np.concatenate([[], *highs]), np.float32)
 
     def __call__(self, batch: Tree) -> np.ndarray:
         """For a batch of NumPy arrays that has the space's dtypes."""
-        return self.apply(_HOST, batch)
+        return self.apply(HOST, batch).copy()
 
     def apply(self, library: Library, batch: Tree) -> Array:
-        """A new array."""
         found = self._nest.split(batch)
-        if self._has_kernels and library.kernels:
-            out = zeros((len(found[0]), self.width), FLOAT32)
-            for part in self._parts:
-                values = ascontiguousarray(found[part.place])
-                if not part.one_hot:
-                    part.kernel.call(values, out, part.columns.start)
-                elif not part.kernel.call(values, part.first, part.sizes, out, part.columns.start):
-                    break
-            else:
-                return out
-        return library.xp.concat([part.define(library, found[part.place]) for part in self._parts], axis=1)
+        parts = [part.flat(library, found[part.place]) for part in self._parts]
+        return parts[0] if len(parts) == 1 else library.xp.concat(parts, axis=1)
 
 
 def flatten(value: Tree, space: spaces.Space) -> np.ndarray:
@@ -136,25 +119,3 @@ def flatten(value: Tree, space: spaces.Space) -> np.ndarray:
     rows = math.prod(lead)
     merged = nest.join([item.reshape(rows, *item.shape[len(lead) :]) for item in found])
     return flattener(nest.read(merged, rows)).reshape(*lead, flattener.width)
-
-
-def _place(values: np.ndarray, out: np.ndarray, start: int) -> None:
-    flat, width = values.reshape(values.size), values.size // max(len(out), 1)
-    for row in range(len(out)):
-        source, target = flat[row * width :], out[row, start:]
-        for column in range(width):
-            target[column] = source[column]
-
-
-def _one_hot(values: np.ndarray, first: np.ndarray, sizes: np.ndarray, out: np.ndarray, start: int) -> bool:
-    """Returns False if a value is out of range."""
-    flat = values.reshape(values.size)
-    for row in range(len(out)):
-        offset = start
-        for column in range(len(sizes)):
-            category = np.int64(flat[row * len(sizes) + column]) - first[column]
-            if not 0 <= category < sizes[column]:
-                return False
-            out[row, offset + category] = 1
-            offset += sizes[column]
-    return True

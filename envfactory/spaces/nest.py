@@ -13,14 +13,10 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium import spaces
-from numpy import ascontiguousarray, ndarray
 
-from envfactory.arrays import Library, Tree
+from envfactory.arrays import Library, Mask, Tree
 from envfactory.errors import ConfigError, DataError
 from envfactory.spaces.structure import Path, Space, describe, dotted, is_array, struct
-
-# On the path of every step, NumPy's names are imported directly and dtypes made once: it halves the cost of a call.
-BOOL, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.float32, np.float64))
 
 
 class Nest:
@@ -66,13 +62,26 @@ class Nest:
             found[place] = part.read(found[place], rows)
         return self.join(found)
 
-    def conform(self, library: Library, values: Tree) -> Tree:
-        """`read` for any array library. It looks at shapes, and at no value."""
-        return self.join([part.conform(library, x) for part, x in zip(self._parts, self.split(values), strict=True)])
+    def conform(self, library: Library, values: Tree, rows: int | None = None) -> Tree:
+        """`read` for any array library, and any number of rows if none is given."""
+        pairs = zip(self._parts, self.split(values), strict=True)
+        return self.join([part.conform(library, leaf, rows) for part, leaf in pairs])
+
+    def read_alone(self, value: Tree) -> Tree:
+        """One value from outside, with an array at each leaf."""
+        return self.join([part.read_alone(leaf) for part, leaf in zip(self._parts, self.split(value), strict=True)])
 
     def read_one(self, value: Tree) -> Tree:
         """One value from outside as a batch of one row."""
-        return self.join([part.read_one(leaf) for part, leaf in zip(self._parts, self.split(value), strict=True)])
+        return self.as_batch(self.read_alone(value))
+
+    def as_batch(self, value: Tree) -> Tree:
+        """Of what `read_alone` gave."""
+        return self.map(itemgetter(None), value)
+
+    def where(self, library: Library, mask: Mask, chosen: Tree, otherwise: Tree) -> Tree:
+        pairs = zip(self.split(chosen), self.split(otherwise), strict=True)
+        return self.join([library.where(mask, one, other) for one, other in pairs])
 
     def read_rows(self, values: Sequence[Tree]) -> Tree:
         """Several values from outside as one batch."""
@@ -118,28 +127,28 @@ class _ArrayLeaf:
         self._zero_dimensional = isinstance(leaf, spaces.Box) and not leaf.shape
 
     def read(self, values: Tree, rows: int) -> Tree:
-        shape = (rows,) + self._shape  # noqa: RUF005 (faster)
-        if type(values) is ndarray and values.dtype is self._dtype and values.shape == shape:
-            return ascontiguousarray(values)
-        return self._convert(values, shape)
+        return self._convert(values, (rows, *self._shape))
 
-    def conform(self, library: Library, values: Tree) -> Tree:
+    def conform(self, library: Library, values: Tree, rows: int | None = None) -> Tree:
         if not values.ndim or tuple(values.shape[1:]) != self._shape:
             raise DataError(
                 f"the {self._name} has shape {tuple(values.shape)}, but must be a batch of rows of {self._shape}"
             )
-        return library.cast(values, self._dtype_name)
+        if rows not in (None, values.shape[0]):
+            raise DataError(f"the {self._name} has {values.shape[0]} rows, but there are {rows}")
+        converted = library.cast(values, self._dtype_name)
+        if library.checks and self._dtype.kind != "f" and converted is not values:
+            library.refuse(converted != values, lambda *at: f"holds {values[at]}, which {self._dtype} can't hold")
+        return converted
 
-    def read_one(self, value: Tree) -> Tree:
-        if type(value) is ndarray and value.dtype is self._dtype and value.shape == self._shape:
-            return ascontiguousarray(value[None])
-        return self._convert(value, self._shape)[None]
+    def read_alone(self, value: Tree) -> Tree:
+        return self._convert(value, self._shape)
 
     def read_rows(self, values: Sequence[Tree]) -> Tree:
         try:
             stacked = np.array(values)
         except (ValueError, TypeError, RuntimeError):  # tensors, or rows that differ in shape: take them one by one
-            stacked = np.concatenate([self.read_one(value) for value in values])
+            stacked = np.stack([self.read_alone(value) for value in values])
         if stacked.dtype is self._dtype and stacked.shape[1:] == self._shape:
             return stacked
         return self.read(stacked, len(values))
@@ -151,6 +160,8 @@ class _ArrayLeaf:
         return np.zeros((rows, *self._shape), self._dtype)
 
     def _convert(self, value: Tree, shape: tuple[int, ...]) -> np.ndarray:
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == shape:
+            return np.asarray(value, None, "C")
         if hasattr(value, "detach"):  # a torch tensor, which may need a gradient or lie on a GPU
             value = _from_torch(value, self._name)
         try:
@@ -203,11 +214,11 @@ class _ObjectLeaf:
             raise DataError(f"the {self._name} has {len(values)} entries, but there are {rows} rows")
         return np.fromiter(values, object, rows)
 
-    def conform(self, library: Library, values: Tree) -> Tree:
+    def conform(self, library: Library, values: Tree, rows: int | None = None) -> Tree:
         return values
 
-    def read_one(self, value: Tree) -> Tree:
-        return self.read([value], 1)
+    def read_alone(self, value: Tree) -> Tree:
+        return self.read([value], 1).reshape(())
 
     def read_rows(self, values: Sequence[Tree]) -> Tree:
         return self.read(values, len(values))
@@ -225,7 +236,6 @@ class _ArrayNest(_ArrayLeaf, Nest):
     def __init__(self, space: Space, what: str) -> None:
         Nest.__init__(self, space, what)
         _ArrayLeaf.__init__(self, space, what)
-        self.copy = ndarray.copy  # type: ignore[method-assign, assignment]
         self.first = itemgetter((0, ...) if self._zero_dimensional else 0)  # type: ignore[method-assign, assignment]
 
     def rows(self, batch: Tree, count: int) -> Tree:
@@ -236,14 +246,14 @@ class _ArrayNest(_ArrayLeaf, Nest):
     def split(self, value: Tree) -> list[Tree]:
         return [value]
 
+    def map(self, function: Callable[[Any], Any], batch: Tree) -> Tree:
+        return function(batch)
+
     def export(self, batch: Tree) -> Tree:
         return batch
 
     def put(self, batch: Tree, index: Any, values: Tree) -> None:
         batch[index] = values
-
-    def take(self, batch: Tree, index: Any) -> Tree:
-        return batch[index]
 
 
 def nest_of(space: Space, what: str = "observation") -> Nest:

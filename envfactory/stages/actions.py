@@ -5,18 +5,18 @@ import functools
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree, all_true
+from envfactory.arrays import HOST, Array, Arrays, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.actions import Squashing, within_bounds
 from envfactory.spaces.affine import Affine
 from envfactory.spaces.structure import Space, bounds, box, describe, dotted, is_float_box, leaves, with_bounds
-from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.base import BuiltIn, Context, Peers
 from envfactory.stages.elementwise import Numbers, along_last_axis
 from envfactory.stages.features import count_agents
 from envfactory.stages.history import Lagging
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
-from envfactory.stages.selection import LeafMap, Leafwise, Selection, Stateless
+from envfactory.stages.selection import LeafMap, Leafwise, Selection
 
 
 class OnBoxes(Leafwise):
@@ -34,7 +34,7 @@ class OnBoxes(Leafwise):
 
     def invert(self, values: Tree) -> Tree:
         pairs = zip(self._ways_back, self.selection.pick(values), strict=True)
-        return self.selection.replace(values, [way_back(Library(), batch) for way_back, batch in pairs])
+        return self.selection.replace(values, [way_back(HOST, batch) for way_back, batch in pairs])
 
 
 class Unsquash(OnBoxes, family="action", name="unsquash"):
@@ -81,7 +81,7 @@ class ScaleAction(_OnFloats, family="action", name="scale"):
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         factor, offset = self._terms(leaf)
-        return self._inverse(leaf).image(leaf), Affine(leaf.dtype, leaf.dtype, scale=factor, offset=offset).apply
+        return self._inverse(leaf).image(leaf), Affine(leaf.dtype, scale=factor, offset=offset).apply
 
     def way_back(self, leaf: Space) -> LeafMap:
         return self._inverse(leaf).apply
@@ -91,7 +91,7 @@ class ScaleAction(_OnFloats, family="action", name="scale"):
 
     def _inverse(self, leaf: Space) -> Affine:
         factor, offset = self._terms(leaf)
-        return Affine(leaf.dtype, leaf.dtype, shift=offset, scale=1 / factor)
+        return Affine(leaf.dtype, shift=offset, scale=1 / factor)
 
 
 class Discretize(_OnFloats, family="action", name="discretize"):
@@ -107,12 +107,12 @@ class Discretize(_OnFloats, family="action", name="discretize"):
             raise ConfigError("needs finite bounds to space its values between. Bound the env's action space.")
         last, step = self._grid(leaf)
         choices = with_bounds(spaces.Discrete(1), np.zeros_like(last), last)
-        return choices, Affine(np.int64, leaf.dtype, leaf.low, leaf.high, scale=step, offset=leaf.low).apply
+        return choices, Affine(leaf.dtype, leaf.low, leaf.high, scale=step, offset=leaf.low).apply
 
     def way_back(self, leaf: Space) -> LeafMap:
         last, step = self._grid(leaf)
         per_step = np.divide(1, step, out=np.zeros_like(step), where=step > 0)
-        return Affine(leaf.dtype, np.int64, 0, last, shift=leaf.low, scale=per_step, offset=0.5, refuses_nan=True).apply
+        return Affine(np.int64, 0, last, shift=leaf.low, scale=per_step, offset=0.5, refuses_nan=True).apply
 
     def _grid(self, leaf: Space) -> tuple[np.ndarray, np.ndarray]:
         last = np.asarray(along_last_axis("bins", self.bins, leaf) - 1)
@@ -139,15 +139,13 @@ class Smooth(BuiltIn, family="action", name="smooth"):
         pairs = zip(self._names, self.selection.leaves, strict=True)
         return {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in pairs} | {"started": np.array(False)}
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         started = state["started"]
         sent = {
             name: rows.where(started, state[name] + self.rate * (action - state[name]), action)
             for name, action in zip(self._names, self.selection.pick(values), strict=True)
         }
-        return self.selection.replace(values, sent.values()), sent | {"started": all_true(started)}
+        return self.selection.replace(values, sent.values()), sent | {"started": rows.xp.ones_like(started)}
 
 
 class DelayAction(Lagging, family="action", name="delay"):
@@ -161,7 +159,7 @@ class DelayAction(Lagging, family="action", name="delay"):
         return np.asarray(np.clip(0, *bounds(leaf)), leaf.dtype)
 
 
-class PadAction(Stateless, family="action", name="pad"):
+class PadAction(BuiltIn, family="action", name="pad"):
     """Let every agent act in the widest of their action spaces, so that one policy can serve them all.
 
     A Box's extra entries are cut. A Discrete's extra moves are sent as its first, and are 0 in the `action_mask`,
@@ -170,31 +168,33 @@ class PadAction(Stateless, family="action", name="pad"):
 
     def setup(self, space: Space, context: Context) -> Space:
         count_agents(context)
-        self._own, peers = space, context.peers
-        if all(isinstance(peer, spaces.Discrete) for peer in peers):
-            self._width = max(int(peer.n) for peer in peers)
-            return spaces.Discrete(self._width)
-        if not all(isinstance(peer, spaces.Box) and len(peer.shape) == 1 for peer in peers):
-            found = " and ".join(dict.fromkeys(map(describe, peers)))
-            raise ConfigError(f"needs all Discrete or all vectors, but agents act in {found}. Set agents to one kind.")
-        self._width = max(peer.shape[0] for peer in peers)
-        low = [min(peer.low[place] for peer in peers if place < peer.shape[0]) for place in range(self._width)]
-        high = [max(peer.high[place] for peer in peers if place < peer.shape[0]) for place in range(self._width)]
-        self._dtype = np.result_type(*(peer.dtype for peer in peers))
-        return box(low, high, self._dtype)
+        self._own, self._widest = space, context.peers.once(_widest)
+        return self._widest
 
-    def convert(self, library: Library, values: Array) -> Array:
-        own = self._own
+    def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
+        own, library = self._own, rows.library
         if isinstance(own, spaces.Box):
-            return library.cast(values[:, : own.shape[0]], self._own.dtype.name)
-        return library.cast(library.zero_unless(values < int(own.n), values) + int(own.start), own.dtype.name)
+            return library.cast(values[:, : own.shape[0]], own.dtype.name), state
+        return library.cast(library.zero_unless(values < int(own.n), values) + int(own.start), own.dtype.name), state
 
     def invert(self, values: Array) -> Array:
         if isinstance(self._own, spaces.Box):
-            return np.pad(values, ((0, 0), (0, self._width - values.shape[1]))).astype(self._dtype)
+            return np.pad(values, ((0, 0), (0, self._widest.shape[0] - values.shape[1]))).astype(self._widest.dtype)
         return values.astype(np.int64) - self._own.start
 
     def legal_moves(self) -> np.ndarray | None:
         if isinstance(self._own, spaces.Box):
             return None
-        return (np.arange(self._width) < self._own.n).astype(np.int8)
+        return (np.arange(self._widest.n) < self._own.n).astype(np.int8)
+
+
+def _widest(peers: Peers) -> Space:
+    if all(isinstance(peer, spaces.Discrete) for peer in peers):
+        return spaces.Discrete(max(int(peer.n) for peer in peers))
+    if not all(isinstance(peer, spaces.Box) and len(peer.shape) == 1 for peer in peers):
+        found = " and ".join(dict.fromkeys(map(describe, peers)))
+        raise ConfigError(f"needs all Discrete or all vectors, but agents act in {found}. Set agents to one kind.")
+    places = range(max(peer.shape[0] for peer in peers))
+    low = [min(peer.low[place] for peer in peers if place < peer.shape[0]) for place in places]
+    high = [max(peer.high[place] for peer in peers if place < peer.shape[0]) for place in places]
+    return box(low, high, np.result_type(*{peer.dtype for peer in peers}))

@@ -1,13 +1,13 @@
 """The stage protocol: a stage is written once, over a batch of rows, and knows nothing about environments."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Columns
 from envfactory.spaces.structure import Space
@@ -25,6 +25,18 @@ class Registered(Declared):
         super().__init_subclass__()
         if family and name and REGISTRY[family].setdefault(name, cls) is not cls:
             raise TypeError(f"there is already a {family} stage named {name}")
+
+
+Result = TypeVar("Result")
+
+
+class Peers(tuple[Space, ...]):
+    """The spaces of one stage in all its groups, which remembers what was worked out from them."""
+
+    def once(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+        if (function, arguments) not in (known := vars(self).setdefault("known", {})):
+            known[function, arguments] = function(self, *arguments)
+        return known[function, arguments]
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ class Context:
     action_space: spaces.Space | None = None
     max_steps: int | None = None
     agents: tuple[Any, ...] = ()
-    peers: tuple[Space, ...] = ()
+    peers: Peers = field(default_factory=Peers)
 
 
 class Stage(Registered):
@@ -60,12 +72,16 @@ class Stage(Registered):
     with `rows.xp`, and with no branch on a value, it also runs on torch, JAX and ONNX.
 
     Attributes:
+        pure: Set it if `forward` and `update` are array code with no side effect and no branch on a value. They are
+            then compiled. Otherwise they are called as Python in every step, and may use any NumPy.
         draws_random: Set it to use `rows.uniform` and `rows.normal`.
         sees_last_step: Set it, in an observation stage, to be given `rows.action` and `rows.reward`.
         info_keys: In a reward stage, the entries of the env's `info` to be given in `rows.info`.
 
     Examples:
         >>> class Change(envfactory.Stage):
+        ...     pure = True
+        ...
         ...     def setup(self, space, context):
         ...         self.zeros = np.zeros(space.shape, space.dtype)
         ...         return gymnasium.spaces.Box(-np.inf, np.inf, space.shape, space.dtype)
@@ -78,6 +94,7 @@ class Stage(Registered):
     """
 
     # With annotations, these would be parameters.
+    pure = False
     draws_random = False
     sees_last_step = False
     info_keys = tuple[str, ...]()
@@ -91,9 +108,7 @@ class Stage(Registered):
         """
         return space
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         """Return the output and the new state.
 
         Args:
@@ -112,7 +127,7 @@ class Stage(Registered):
         """What all rows share before any is seen. They are kept as float64, with a `count` of the rows seen."""
         return {}
 
-    def update(self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
+    def update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
         """Return the statistics with the rows of `rows.present` added. The arguments are those of `forward`."""
         raise NotImplementedError(f"{type(self).__name__} has statistics, and must define update")
 
@@ -136,57 +151,32 @@ class Stage(Registered):
             f"Switch it off for recorded data, or give {type(self).__name__} an invert(values) method."
         )
 
-    def apply(self, values: Tree, rows: Rows, state: Any) -> Tree:
-        """In place of `forward`, for NumPy alone: return the output, and write to `state[rows.index]`."""
-        raise NotImplementedError
-
-    def new_state(self, rows: int) -> Any:
-        """For a stage with `apply`: an array of what to remember about that many rows, or None."""
-        return None
-
-    def restart(self, state: Any, index: np.ndarray) -> None:
-        """For a stage with `apply`: forget the past of the rows in `index`, which are starting an episode."""
-        state[index] = 0
-
 
 class BuiltIn(Stage):
-    """A stage that is trusted: it never writes to its input or keeps it, and gives exactly the declared dtypes.
+    """A stage that is trusted: it never writes to an array, and gives exactly the declared dtypes.
 
     The rest is what the pipeline may ask about a stage, so that it needs to know none by name.
     """
 
-    fresh = False  # every array that `forward` returns is newly allocated, and is not also its state
+    pure = True
     idle = False  # on this space the stage changes nothing, and need not run
     selects_keys = False  # handles `keys` itself; otherwise one copy of it runs on each entry
     depends_on_agent = False  # reads `rows.agent`
     needs_action = False  # reads `rows.action`
     needs_reward = False  # reads `rows.reward`
     spans_agents = False  # a reward stage that is given the rows of all its agents at once, absent ones too
-    numpy_only = False  # has `run_in_place`, and no definition
-    has_kernel = False  # has `run_in_place` beside its definition
     layout = tuple[Columns, ...]()  # of a flat output that this stage laid out
-
-    def run_in_place(self, values: Tree, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Tree:
-        """`update` and `forward` in one, on the state of all rows and on `Statistics.blocks`.
-
-        None leaves this batch to the definition.
-        """
-        raise NotImplementedError
 
     def invert(self, values: Tree) -> Tree:
         raise ConfigError("has no inverse, so recorded actions can't be mapped back to the policy's. Switch it off.")
 
     def usable(self, values: Tree, rows: Rows) -> Array:
-        """Which rows may enter the statistics. On the host it may raise instead."""
+        """Which rows may enter the statistics. It may refuse the others."""
         raise NotImplementedError
 
     def memory(self) -> float:
         """How many earlier steps an output depends on, once statistics are frozen."""
         return np.inf if self.initial_state() or self.sees_last_step else 0
-
-    def state_bytes(self) -> int:
-        """Memory kept for each row."""
-        return sum(np.asarray(array).nbytes for array in self.initial_state().values())
 
     def step_limit(self, max_steps: int | None) -> int | None:
         """The limit that its numbers depend on, given the env's. It may be asked before `setup`."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import HOST, Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.affine import Affine, clipper
 from envfactory.spaces.structure import Space, box, is_float_box
@@ -41,7 +41,7 @@ class Scale(Leafwise, family="observation", name="scale"):
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         factor, offset = along_last_axis("factor", self.factor, leaf), along_last_axis("offset", self.offset, leaf)
-        convert = Affine(leaf.dtype, _float_dtype(leaf), scale=factor, offset=offset)
+        convert = Affine(_float_dtype(leaf), scale=factor, offset=offset)
         return convert.image(leaf), convert.apply
 
 
@@ -50,7 +50,7 @@ class Symlog(Leafwise, family="observation", name="symlog"):
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         convert = partial(_symlog, _float_dtype(leaf))
-        low, high = convert(Library(), np.stack([leaf.low, leaf.high]))
+        low, high = convert(HOST, np.stack([leaf.low, leaf.high]))
         return box(low, high, _float_dtype(leaf)), convert
 
 
@@ -70,7 +70,6 @@ class Noise(BuiltIn, family="observation", name="noise"):
 
     def setup(self, space: Space, context: Context) -> Space:
         self.selection = Selection(space, context.keys, is_float_box, "a Box of floats")
-        self.fresh = self.selection.whole
         stds = self.selection.each(partial(along_last_axis, "std", self.std))
         widths = self.selection.each(partial(along_last_axis, "uniform", self.uniform))
         self._sizes = [
@@ -81,16 +80,14 @@ class Noise(BuiltIn, family="observation", name="noise"):
         pairs = zip(self.selection.leaves, reaches, strict=True)
         return self.selection.space(box(leaf.low - reach, leaf.high + reach, leaf.dtype) for leaf, reach in pairs)
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         library, noisy = rows.library, []
         for leaf, x, (std, width) in zip(self.selection.leaves, self.selection.pick(values), self._sizes, strict=True):
             if std is not None:
                 x = x + library.cast(rows.normal(leaf.shape) * rows.constant(std), leaf.dtype.name)
             if width is not None:
                 x = x + library.cast((2 * rows.uniform(leaf.shape) - 1) * rows.constant(width), leaf.dtype.name)
-            noisy.append(library.copy(x) if std is None and width is None else x)
+            noisy.append(x)
         return self.selection.replace(values, noisy), state
 
 
@@ -113,7 +110,7 @@ class Rescale(Leafwise, family="observation", name="rescale"):
         if not (width < np.finfo(np.float32).max).all():
             raise ConfigError("needs finite bounds. Put a clip stage before it, or use mean_std.")
         scale = np.divide(self.high - self.low, width, out=np.zeros_like(width), where=width > 0)
-        convert = Affine(leaf.dtype, np.float32, self.low, self.high, shift=leaf.low, scale=scale, offset=self.low)
+        convert = Affine(np.float32, self.low, self.high, shift=leaf.low, scale=scale, offset=self.low)
         return box(self.low, self.high, np.float32, leaf.shape), convert.apply
 
 

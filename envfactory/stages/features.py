@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree, all_true
+from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError, RowError
 from envfactory.spaces.flat import Columns, Flattener
 from envfactory.spaces.structure import Space, box, describe, dict_space
-from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.base import BuiltIn, Context, Peers
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
 from envfactory.stages.selection import Selection
@@ -41,8 +41,6 @@ class _Adding(BuiltIn):
 
     def _append(self, space: Space, features: Sequence[_Feature]) -> Space:
         self._flatten = Flattener(space)
-        self.fresh = True
-        self._is_flat = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32
         layout, start = list(self._flatten.layout), self._flatten.width
         for name, width, kind in (part for feature in features for part in feature.parts):
             layout.append(Columns(name, start, start + width, kind))
@@ -53,8 +51,7 @@ class _Adding(BuiltIn):
 
     def joined(self, values: Tree, features: Sequence[Array], library: Library) -> Tree:
         if self._flatten:
-            flat = values if self._is_flat else self._flatten.apply(library, values)
-            return library.xp.concat([flat, *features], axis=1)
+            return library.xp.concat([self._flatten.apply(library, values), *features], axis=1)
         if self._is_tuple:
             return (*values, *features)
         return (values if self._is_dict else {"obs": values}) | dict(zip(self._keys, features, strict=True))
@@ -97,9 +94,7 @@ class TimeAware(_Adding, family="observation", name="time_aware"):
     def initial_state(self) -> dict[str, np.ndarray]:
         return {"steps": np.array(0, np.int32)}
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         library = rows.library
         time = steps = state["steps"]
         if self.remaining:
@@ -143,9 +138,7 @@ class Previous(_Adding, family="observation", name="previous"):
     def memory(self) -> float:
         return 1
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         library, started, features = rows.library, state["started"], []
         if self.action:
             try:
@@ -155,7 +148,7 @@ class Previous(_Adding, family="observation", name="previous"):
         if self.reward:
             features.append(library.cast(rows.reward[:, None], "float32"))
         features = [library.zero_unless(started, feature) for feature in features]
-        return self.joined(values, features, library), {"started": all_true(started)}
+        return self.joined(values, features, library), {"started": rows.xp.ones_like(started)}
 
 
 def _action_feature(layout: Sequence[Columns]) -> _Feature:
@@ -177,17 +170,18 @@ class AgentId(_Adding, family="observation", name="agent_id"):
 
     def setup(self, space: Space, context: Context) -> Space:
         count = count_agents(context)
-        self._one_hot, self._first_leaf = Flattener(spaces.Discrete(count)), first_leaf(space)
+        self._one_hot, self._first_leaf = context.peers.once(_one_hot, count), first_leaf(space)
         feature = _Feature("agent_id", self._one_hot.space, [("agent", count, "agent id")])
         return self.add(space, [feature], self.flatten)
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
-        library, agent = rows.library, rows.agent
-        if not library.host:  # one place may stand for all rows
-            agent = agent + library.cast(zero_for_each_row(library, self._first_leaf.pick(values)[0]), "int64")
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        library = rows.library  # one place may stand for all rows
+        agent = rows.agent + library.cast(zero_for_each_row(library, self._first_leaf.pick(values)[0]), "int64")
         return self.joined(values, [self._one_hot.apply(library, agent)], library), state
+
+
+def _one_hot(peers: Peers, count: int) -> Flattener:
+    return Flattener(spaces.Discrete(count))
 
 
 class Pad(_Adding, family="observation", name="pad"):
@@ -198,26 +192,29 @@ class Pad(_Adding, family="observation", name="pad"):
 
     def setup(self, space: Space, context: Context) -> Space:
         count_agents(context)
-        for peer in context.peers:
-            if not isinstance(peer, spaces.Box) or len(peer.shape) != 1:
-                raise ConfigError(f"needs vectors, but an agent's space is {describe(peer)}. Put flatten before it.")
-        widest = max(peer.shape[0] for peer in context.peers)
-        self._zeros = np.zeros(widest - space.shape[0], np.float32)
+        widest = context.peers.once(_widest)
+        self._zeros = np.zeros(widest.shape[0] - space.shape[0], np.float32)
         parts = [("padding", len(self._zeros), "padding")] if len(self._zeros) else []
         self.add(space, [_Feature("padding", box(self._zeros, self._zeros, np.float32), parts)], True)
         self._pads = bool(parts)
-        lows = [np.pad(peer.low, (0, widest - peer.shape[0])) for peer in context.peers]
-        highs = [np.pad(peer.high, (0, widest - peer.shape[0])) for peer in context.peers]
-        return box(np.min(lows, axis=0), np.max(highs, axis=0), np.float32)
+        return widest
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         library, padding = rows.library, []
         if self._pads:
             zeros = library.cast(zero_for_each_row(library, values), "float32")
             padding.append(zeros[:, None] + library.constant(self._zeros))
         return self.joined(values, padding, library), state
+
+
+def _widest(peers: Peers) -> Space:
+    for peer in peers:
+        if not isinstance(peer, spaces.Box) or len(peer.shape) != 1:
+            raise ConfigError(f"needs vectors, but an agent's space is {describe(peer)}. Put flatten before it.")
+    width = max(peer.shape[0] for peer in peers)
+    lows = [np.pad(peer.low, (0, width - peer.shape[0])) for peer in peers]
+    highs = [np.pad(peer.high, (0, width - peer.shape[0])) for peer in peers]
+    return box(np.min(lows, axis=0), np.max(highs, axis=0), np.float32)
 
 
 def first_leaf(space: Space) -> Selection:

@@ -6,10 +6,9 @@ from typing import Literal
 import numpy as np
 
 from envfactory import limits
-from envfactory.arrays import Array, Library, NamedArrays, Tree, all_true
+from envfactory.arrays import HOST, Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError
-from envfactory.jit import Kernel, helper
-from envfactory.spaces.structure import Space, bounds, dotted, row_bytes, with_bounds
+from envfactory.spaces.structure import Space, bounds, dotted, with_bounds
 from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
@@ -27,18 +26,11 @@ class Window:
         else:
             self.low, self.high = np.asarray(np.minimum(self.low, padding)), np.asarray(np.maximum(self.high, padding))
         self._padding, self._shape = padding, (depth, *leaf.shape)
-        # The kernel moves plain words, so a few compiled versions serve every dtype.
-        self._word, self._kernel = np.dtype(f"u{math.gcd(row_bytes(leaf), 8)}"), Kernel(_slide)
 
     def empty(self) -> np.ndarray:
         return np.full(self._shape, self._padding)
 
     def push(self, library: Library, frames: Array, started: Array, batch: Array) -> Array:
-        if library.kernels:
-            out, word = np.empty(frames.shape, frames.dtype), self._word
-            words = frames.ravel().view(word), batch.ravel().view(word), out.ravel().view(word)
-            self._kernel.call(*words, np.ascontiguousarray(started), self._repeats_first)
-            return out
         newest = batch[:, None, ...]
         if self._repeats_first:
             frames = library.where(started, frames, newest)
@@ -58,7 +50,7 @@ class Windowed(BuiltIn):
     def padding_of(self, leaf: Space) -> np.ndarray | None:
         raise NotImplementedError
 
-    def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
+    def show(self, frames: Array, state: Arrays, library: Library) -> Array:
         """From (rows, depth, *shape) to the stage's output."""
         raise NotImplementedError
 
@@ -69,11 +61,9 @@ class Windowed(BuiltIn):
     def memory(self) -> float:
         return self._depth - 1
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         library, started, shown = rows.library, state["started"], []
-        new = {**state, "started": all_true(started)}
+        new = {**state, "started": rows.xp.ones_like(started)}
         for place, batch in enumerate(self.selection.pick(values)):
             name = self._names[place]
             new[name] = frames = self.windows[place].push(library, state[name], started, batch)
@@ -114,14 +104,14 @@ class FrameStack(Windowed, family="observation", name="frame_stack"):
 
     def repeated(self, frame: np.ndarray) -> np.ndarray:
         """One row's output if every frame were this one."""
-        return self.show(np.broadcast_to(frame, (1, self._depth, *frame.shape)), {}, Library())[0]
+        return self.show(np.broadcast_to(frame, (1, self._depth, *frame.shape)), {}, HOST)[0]
 
     def _check_axis(self, leaf: Space) -> None:
         axes = len(leaf.shape)
         if self.axis != "new" and axes and not -axes <= self.axis < axes:
             raise ConfigError(f"axis is {self.axis}; give one from {-axes} to {axes - 1}, or new.")
 
-    def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
+    def show(self, frames: Array, state: Arrays, library: Library) -> Array:
         if self.dilation > 1:
             frames = frames[:, :: self.dilation, ...]
         if self.axis == "new" or frames.ndim == 2:
@@ -132,7 +122,7 @@ class FrameStack(Windowed, family="observation", name="frame_stack"):
         if axis:
             order = (0, *range(2, axis + 2), 1, *range(axis + 2, frames.ndim))
             frames = library.xp.permute_dims(frames, order)
-        return library.reshape(frames, (-1, *shape))
+        return library.xp.reshape(frames, (-1, *shape))
 
 
 class Lagging(Windowed):
@@ -160,15 +150,13 @@ class Lagging(Windowed):
     def memory(self) -> float:
         return math.inf if self.draws_random else self.steps
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         if self.draws_random:
             drawn = rows.library.cast(rows.uniform() * (self._longest - self.steps + 1), "int32")
             state = state | {"place": rows.where(state["started"], state["place"], drawn)}
         return super().forward(values, state, statistics, rows)
 
-    def show(self, frames: Array, state: NamedArrays, library: Library) -> Array:
+    def show(self, frames: Array, state: Arrays, library: Library) -> Array:
         if not self.draws_random:
             return frames[:, 0, ...]
         xp, place = library.xp, library.cast(state["place"], "int64")
@@ -188,22 +176,3 @@ class Delay(Lagging, family="observation", name="delay"):
 
     def padding_of(self, leaf: Space) -> np.ndarray | None:
         return np.zeros((), leaf.dtype) if self.padding == "zero" and self._depth > 1 else None
-
-
-def _slide(frames: np.ndarray, values: np.ndarray, out: np.ndarray, started: np.ndarray, repeats_first: bool) -> None:
-    """The first three are flat."""
-    width, span = len(values) // max(len(started), 1), len(out) // max(len(started), 1)
-    for row in range(len(started)):
-        newest, target = values[row * width :], out[row * span :]
-        if started[row] or not repeats_first:
-            _copy(frames[row * span + width :], target, span - width)
-            _copy(newest, target[span - width :], width)
-        else:
-            for start in range(0, span, max(width, 1)):
-                _copy(newest, target[start:], width)
-
-
-@helper
-def _copy(source: np.ndarray, target: np.ndarray, count: int) -> None:
-    for i in range(count):  # much faster in Numba than assigning a slice
-        target[i] = source[i]

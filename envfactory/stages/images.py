@@ -10,7 +10,6 @@ from gymnasium import spaces
 from envfactory import limits
 from envfactory.arrays import Array, Library
 from envfactory.errors import ConfigError
-from envfactory.jit import Kernel
 from envfactory.spaces.structure import Space, box, rearranged
 from envfactory.stages.params import format_value, param
 from envfactory.stages.selection import LeafMap, Leafwise
@@ -62,10 +61,6 @@ class Grayscale(Leafwise, family="observation", name="grayscale"):
 
 
 def _gray_of_bytes(shape: tuple[int, ...], library: Library, batch: Array) -> Array:
-    if library.kernels:
-        out = np.empty((len(batch), *shape), np.uint8)
-        _GRAY.call(batch.ravel(), out.ravel())
-        return out
     rgb = library.cast(batch, "int32")
     gray = (rgb[..., 0] * _RED + rgb[..., 1] * _GREEN + rgb[..., 2] * _BLUE + 2**14) >> 15
     return library.xp.reshape(library.cast(gray, "uint8"), (-1, *shape))
@@ -118,13 +113,10 @@ class _Resampler:
         self._columns = (columns[:, :, None] * channels + np.arange(channels)).reshape(len(columns), -1)
         self._row_weights = row_weights.astype(self._precision)
         self._column_weights = column_weights.repeat(channels, axis=1).astype(self._precision)
-        self._kernel, self._unsigned_columns = Kernel(_resample), self._columns.astype(np.uint32)
 
     def apply(self, library: Library, batch: Array) -> Array:
         xp = library.xp
         images = xp.reshape(batch, self._lines)
-        if library.kernels:
-            return self._with_kernel(np.ascontiguousarray(images))
         lines = self._blend(library, images, self._rows, self._row_weights[:, :, None], axis=1)
         blended = self._blend(library, lines, self._columns, self._column_weights, axis=2)
         held = xp.clip(blended + self._rounding, self._low, self._high)
@@ -136,15 +128,6 @@ class _Resampler:
             source = library.xp.take(images, library.constant(places[tap]), axis=axis)
             total = total + library.cast(source, self._precision) * library.constant(weights[tap])
         return total
-
-    def _with_kernel(self, images: np.ndarray) -> np.ndarray:
-        out = np.empty((len(images), *self._shape), images.dtype)
-        resized, number = out.reshape(*out.shape[:2], -1), self._row_weights.dtype.type
-        line, narrow = np.empty(images.shape[2], number), np.empty(resized.shape[2], number)
-        taps = self._rows, self._row_weights, self._unsigned_columns, self._column_weights
-        ends = number(self._low), number(self._high), number(self._rounding)
-        self._kernel.call(images, *taps, *ends, line, narrow, resized)
-        return out
 
 
 def _taps(old: int, new: int, shrinks: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -193,7 +176,7 @@ class Crop(Leafwise, family="observation", name="crop"):
 
 
 def _crop(part: tuple[object, ...], library: Library, batch: Array) -> Array:
-    return library.copy(batch[part])
+    return batch[part]
 
 
 class Transpose(Leafwise, family="observation", name="transpose"):
@@ -216,44 +199,4 @@ class Transpose(Leafwise, family="observation", name="transpose"):
 
 
 def _transpose(order: tuple[int, ...], library: Library, batch: Array) -> Array:
-    return library.copy(library.xp.permute_dims(batch, order))
-
-
-def _gray_bytes(rgb: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(out)):
-        red, green, blue = np.int32(rgb[3 * i]), np.int32(rgb[3 * i + 1]), np.int32(rgb[3 * i + 2])
-        out[i] = np.int32(red * _RED + green * _GREEN + blue * _BLUE + 2**14) >> 15
-
-
-_GRAY = Kernel(_gray_bytes)
-
-
-def _resample(
-    images: np.ndarray,
-    rows: np.ndarray,
-    row_weights: np.ndarray,
-    columns: np.ndarray,
-    column_weights: np.ndarray,
-    low: float,
-    high: float,
-    rounding: float,
-    line: np.ndarray,
-    narrow: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    for image in range(out.shape[0]):
-        for y in range(out.shape[1]):
-            line[:] = 0
-            for tap in range(len(rows)):
-                source, weight = images[image, rows[tap, y]], row_weights[tap, y]
-                for x in range(len(line)):
-                    line[x] += weight * source[x]
-            narrow[:] = 0
-            for tap in range(len(columns)):
-                places, weights = columns[tap], column_weights[tap]
-                for x in range(len(narrow)):
-                    narrow[x] += weights[x] * line[places[x]]
-            target = out[image, y]
-            for x in range(len(narrow)):
-                value = narrow[x] + rounding
-                target[x] = low if value < low else high if value > high else value
+    return library.xp.permute_dims(batch, order)

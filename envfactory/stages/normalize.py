@@ -6,20 +6,29 @@ from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
-from numpy import ascontiguousarray, empty
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
-from envfactory.errors import ConfigError, RowError
-from envfactory.jit import Kernel
-from envfactory.spaces.nest import FLOAT32
+from envfactory.arrays import Array, Arrays, Library, Mask, Tree
+from envfactory.errors import ConfigError
 from envfactory.spaces.structure import ACTION_MASK, Space, box
 from envfactory.stages.base import BuiltIn, Context
-from envfactory.stages.moment_kernels import LARGEST, scale_rewards, scratch_for, standardize
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
 from envfactory.stages.selection import Selection
 
 Moments = dict[str, np.ndarray]
+
+REST = ".rest"  # in float32, each statistic has one of these beside it, for what its last bit could not hold
+_LARGEST = 1e150
+
+
+def increased(statistics: Arrays, name: str, *terms: Array) -> Arrays:
+    """One statistic with these added in turn. Kahan's rest lets a term count even if it is far smaller than the sum."""
+    total, rest = statistics[name], statistics.get(name + REST)
+    for term in terms:
+        before, term = total, term if rest is None else term + rest
+        total = before + term
+        rest = None if rest is None else term - (total - before)
+    return {name: total} if rest is None else {name: total, name + REST: rest}
 
 
 def as_matrix(library: Library, batches: Sequence[Array]) -> Array:
@@ -39,17 +48,18 @@ def is_finite(library: Library, values: Array) -> Array:
     xp = library.xp
     if values.dtype == xp.float32 and library.real != xp.float32:
         return xp.abs(values) < math.inf
-    return xp.abs(library.cast(values, "float64")) < (1e18 if library.real == xp.float32 else LARGEST)
+    return xp.abs(library.cast(values, "float64")) < (1e18 if library.real == xp.float32 else _LARGEST)
 
 
-def finite_rows(batches: Sequence[Array], rows: Rows, fix: str | None) -> Array:
-    """Which rows hold only finite numbers. With a `fix` to offer, the host refuses any other."""
+def finite_rows(batches: Sequence[Array], rows: Rows, fix: str | None) -> Mask:
+    """Which rows hold only finite numbers. With a `fix` to offer, a library that checks refuses any other."""
     x = as_matrix(rows.library, batches)
     finite = is_finite(rows.library, x)
-    if fix and rows.library.host and not finite.all():
-        entry, column = np.argwhere(~finite)[0]
-        raise RowError(entry, f"holds {x[entry, column]} in column {column}. The statistics are unchanged. {fix}")
-    return rows.xp.all(finite, axis=1)
+    if not (fix and rows.library.checks):
+        return rows.xp.all(finite, axis=1) if x.shape[1] != 1 else finite[:, 0]
+    unchanged = f"The statistics are unchanged. {fix}"
+    rows.library.refuse(~finite, lambda row, column: f"holds {x[row, column]} in column {column}. {unchanged}")
+    return np.ones(x.shape[0], bool)
 
 
 class Statistical(BuiltIn):
@@ -59,8 +69,6 @@ class Statistical(BuiltIn):
     epsilon: float = param("added to the variance", default=1e-8, least=0)
     shared: bool = param("pool the agents of a group; false gives each agent its own statistics", default=True)
 
-    has_kernel = True
-
     def open_moments(self, context: Context, shape: tuple[int, ...], prior_count: float) -> None:
         if self.clip == 0:
             raise ConfigError(
@@ -68,23 +76,23 @@ class Statistical(BuiltIn):
             )
         self._path, self._clip = context.path, math.inf if self.clip is None else self.clip
         self._prior = {"count": np.array(prior_count), "mean": np.zeros(shape), "var": np.ones(shape)}
-        self._scratch = scratch_for(math.prod(shape))
 
     def initial_statistics(self) -> Moments:
         return self._prior
 
-    def add(self, x: Array, present: Array, moments: NamedArrays, library: Library) -> NamedArrays:
+    def add(self, x: Array, present: Array, moments: Arrays, library: Library) -> Arrays:
         """Squares are taken about the new mean, which keeps them small however far the data lies from 0."""
         xp, mean, zero = library.xp, moments["mean"], library.constant(_ZERO)
-        gaps = xp.where(present, x - mean, zero)
-        count = moments["count"] + xp.sum(library.cast(present, "float64"))
-        divisor = xp.maximum(count, library.constant(_TINY))
+        gaps, samples = xp.where(present, x - mean, zero), xp.sum(library.cast(present, "float64"))
+        counted = increased(moments, "count", samples)
+        divisor = xp.maximum(counted["count"], library.constant(_TINY))
         move = xp.sum(gaps, axis=0) / divisor
         gaps = xp.where(present, gaps - move, zero)
-        squares = (moments["var"] + move * move) * moments["count"] + xp.sum(gaps * gaps, axis=0)
-        return {"count": count, "mean": mean + move, "var": squares / divisor}
+        spread = (move * move * moments["count"] + xp.sum(gaps * gaps, axis=0)) / divisor
+        diluted = moments["var"] * (samples / -divisor)
+        return counted | increased(moments, "mean", move) | increased(moments, "var", diluted, spread)
 
-    def divide(self, x: Array, moments: NamedArrays, library: Library) -> Array:
+    def divide(self, x: Array, moments: Arrays, library: Library) -> Array:
         deviation = library.xp.sqrt(moments["var"] + self.epsilon)
         if self.epsilon < _TINY_FLOAT:
             deviation = library.xp.where(deviation > 0, deviation, library.xp.ones_like(deviation))
@@ -140,8 +148,6 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         stops = np.cumsum([math.prod(shape) for shape in self._shapes]).tolist()
         self._columns = list(zip([0, *stops], stops, strict=False))
         self.open_moments(context, (stops[-1],), self.prior_count)
-        self.fresh, self._kernel = self.selection.whole, Kernel(standardize)
-        self.has_kernel = all(leaf.dtype != np.float16 for leaf in self.selection.leaves)
         self._is_vector = self.selection.lone and len(space.shape) == 1
         return self.selection.space(box(-self._clip, self._clip, np.float32, shape) for shape in self._shapes)
 
@@ -149,12 +155,10 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         fix = f"Mend the env, or set {self._path}.nonfinite=skip." if self.nonfinite == "error" else None
         return finite_rows(self.selection.pick(values), rows, fix)
 
-    def update(self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
+    def update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
         return self.add(self._floats(values, rows.library), rows.present[:, None], statistics, rows.library)
 
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         library = rows.library
         y = x = self._floats(values, library)
         if self.center:
@@ -166,15 +170,6 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
             y = library.xp.where(is_finite(library, x), y, library.xp.zeros_like(y))
         return self._unpack(values, library.xp.astype(y, library.xp.float32), library), state
 
-    def run_in_place(self, values: Tree, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Tree:
-        x = ascontiguousarray(values if self._is_vector else as_matrix(rows.library, self.selection.pick(values)))
-        out = empty(x.shape, FLOAT32)
-        if not self._kernel.call(
-            x, blocks, learn, self.center, self.scale, self.epsilon, self._clip, self._scratch, out
-        ):
-            return None
-        return out if self._is_vector else self._unpack(values, out, rows.library)
-
     def _floats(self, values: Tree, library: Library) -> Array:
         x = as_matrix(library, self.selection.pick(values))
         return x if x.dtype == library.xp.float32 else library.cast(x, "float64")  # float32 is widened as it is used
@@ -184,8 +179,6 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
             return matrix
         parts = zip(self._columns, self._shapes, strict=True)
         leaves = [library.xp.reshape(matrix[:, start:stop], (-1, *shape)) for (start, stop), shape in parts]
-        if len(leaves) > 1:
-            leaves = [library.copy(leaf) for leaf in leaves]
         return self.selection.replace(values, leaves)
 
     def show_statistics(self, statistics: Moments) -> dict[str, Tree]:
@@ -225,11 +218,8 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
     gamma: float = param("the discount", default=0.99, least=0, most=1)
     prior_count: float = param("weight of a starting guess of mean 0 and variance 1", default=1e-4, least=0)
 
-    fresh = True
-
     def setup(self, space: Space, context: Context) -> Space:
         self.open_moments(context, (), self.prior_count)
-        self._kernel = Kernel(scale_rewards)
         return box(-self._clip, self._clip, np.float64, ())
 
     def initial_state(self) -> dict[str, np.ndarray]:
@@ -239,32 +229,11 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
         return 0  # the return only feeds the statistics
 
     def usable(self, values: Array, rows: Rows) -> Array:
-        if rows.library.host:
-            return finite_rows([values], rows, "Mend the env's reward.")
-        return is_finite(rows.library, values)
+        return finite_rows([values], rows, "Mend the env's reward.")
 
-    def update(self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
+    def update(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
         return self.add(state["discounted"] + values, rows.present, statistics, rows.library)
 
-    def forward(
-        self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Array, NamedArrays]:
+    def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
         scaled = self.held(self.divide(values, statistics, rows.library), rows.library)
         return scaled, {"discounted": self.gamma * (state["discounted"] + values)}
-
-    def run_in_place(self, values: Array, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Array:
-        out = empty(len(values))
-        if not self._kernel.call(
-            values,
-            rows.index,
-            state["discounted"],
-            blocks,
-            learn,
-            self.gamma,
-            self.epsilon,
-            self._clip,
-            self._scratch,
-            out,
-        ):
-            return None
-        return out

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from envfactory.arrays import Array, Library
-from envfactory.jit import Kernel, helper
 
 # The multipliers of Chris Wellons's lowbias32 hash, as int32, which is all that JAX has by default.
 _FIRST, _SECOND = 0x7FEB352D, 0x846CA68B - 2**32
@@ -21,10 +20,6 @@ def streams(seeds: Sequence[int], agents: np.ndarray, path: str) -> np.ndarray:
 
 def uniform(library: Library, stream: Array, draws: Array, width: int) -> Array:
     """float32 in [0, 1), with `width` columns."""
-    if library.kernels:
-        out = np.empty((len(stream), width), np.float32)
-        _KERNEL.call(np.ascontiguousarray(stream), np.ascontiguousarray(draws), out)
-        return out
     columns = library.xp.arange(1, width + 1, dtype=library.xp.int32, device=library.device)
     bits = _mix(_mix(stream + _mix(draws + 1))[:, None] ^ _mix(columns))
     return library.cast(bits & (2**_BITS - 1), "float32") * 2.0**-_BITS
@@ -34,21 +29,3 @@ def _mix(x: Array) -> Array:
     x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _SECOND
     return x ^ ((x >> 16) & 0xFFFF)
-
-
-def _uniform(stream: np.ndarray, draws: np.ndarray, out: np.ndarray) -> None:
-    for row in range(out.shape[0]):
-        key = _mix_one(stream[row] + _mix_one(draws[row] + 1))
-        for column in range(out.shape[1]):
-            out[row, column] = np.float32(_mix_one(key ^ _mix_one(column + 1)) & (2**_BITS - 1)) * 2.0**-_BITS
-
-
-@helper
-def _mix_one(x: int) -> int:
-    x &= 0xFFFFFFFF  # Numba widens integers to 64 bits
-    x = ((x ^ (x >> 16)) * _FIRST) & 0xFFFFFFFF
-    x = ((x ^ (x >> 15)) * _SECOND) & 0xFFFFFFFF
-    return x ^ (x >> 16)
-
-
-_KERNEL = Kernel(_uniform)

@@ -1,11 +1,12 @@
 """Reward stages with no state."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from envfactory.arrays import Array, Library, NamedArrays
-from envfactory.errors import ConfigError, RowError, suggest
+from envfactory.arrays import Array, Arrays
+from envfactory.errors import ConfigError, suggest
 from envfactory.spaces.affine import Affine
 from envfactory.spaces.structure import Space, box
 from envfactory.stages.base import BuiltIn, Context
@@ -13,19 +14,17 @@ from envfactory.stages.elementwise import Symlog, check_interval
 from envfactory.stages.features import count_agents
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
-from envfactory.stages.selection import LeafMap, Leafwise, Stateless
+from envfactory.stages.selection import LeafMap, Leafwise
 
 
-class Sign(Stateless, family="reward", name="sign"):
+class Sign(BuiltIn, family="reward", name="sign"):
     """Emit -1, 0 or 1, by the reward's sign."""
-
-    fresh = True
 
     def setup(self, space: Space, context: Context) -> Space:
         return box(-1, 1, np.float64, ())
 
-    def convert(self, library: Library, values: Array) -> Array:
-        return library.xp.sign(values)
+    def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
+        return rows.xp.sign(values), state
 
 
 class ClipReward(Leafwise, family="reward", name="clip"):
@@ -47,7 +46,7 @@ class ClipReward(Leafwise, family="reward", name="clip"):
         return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        convert = Affine(np.float64, np.float64, *self.interval)
+        convert = Affine(np.float64, *self.interval)
         return convert.image(leaf), convert.apply
 
 
@@ -58,7 +57,7 @@ class Scale(Leafwise, family="reward", name="scale"):
     offset: float = param("is added after that", default=0.0)
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        convert = Affine(np.float64, np.float64, scale=self.factor, offset=self.offset)
+        convert = Affine(np.float64, scale=self.factor, offset=self.offset)
         return convert.image(leaf), convert.apply
 
 
@@ -72,8 +71,6 @@ class AddInfo(BuiltIn, family="reward", name="add_info"):
     weights: dict[str, float] = param("a weight for each key of the env's `info`")
     default: float | None = param("stands in where `info` lacks a key; null makes that an error", default=None)
 
-    fresh = True
-
     def __post_init__(self) -> None:
         if not self.weights:
             raise ConfigError("weights is empty. Give a weight for a key of info, as in {cost: -0.1}.")
@@ -82,20 +79,21 @@ class AddInfo(BuiltIn, family="reward", name="add_info"):
     def setup(self, space: Space, context: Context) -> Space:
         return box(-np.inf, np.inf, np.float64, ())
 
-    def forward(
-        self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Array, NamedArrays]:
+    def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
         for key, weight in self.weights.items():
             term = rows.info[key]
             lacking = rows.xp.isnan(term)
             if self.default is not None:
                 term = rows.where(lacking, rows.xp.full_like(term, self.default), term)
-            elif rows.library.host and lacking.any():
-                known = suggest(key, (other for other in rows.info if other not in self.weights))
-                fix = "If the env gives it only at times, set the stage's default."
-                raise RowError(lacking.argmax(), f"has no number under {key} in its info. {known} {fix}")
+            elif rows.library.checks:
+                rows.library.refuse(lacking, partial(self._lacking, key, rows.info))
             values = values + weight * term
         return values, state
+
+    def _lacking(self, key: str, info: Arrays, row: int) -> str:
+        known = suggest(key, (other for other in info if other not in self.weights))
+        fix = "If the env gives it only at times, set the stage's default."
+        return f"has no number under {key} in its info. {known} {fix}"
 
 
 class Team(BuiltIn, family="reward", name="team"):
@@ -106,18 +104,15 @@ class Team(BuiltIn, family="reward", name="team"):
 
     reduce: Literal["mean", "sum"] = param("how the rewards are pooled", default="mean")
 
-    fresh = spans_agents = True
+    spans_agents = True
 
     def setup(self, space: Space, context: Context) -> Space:
         count_agents(context)
         return box(-np.inf, np.inf, np.float64, ())
 
-    def forward(
-        self, values: Array, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Array, NamedArrays]:
-        xp, by_env, counted = rows.xp, (-1, rows.num_envs), rows.xp.ones_like(values)
-        if rows.present is not None:
-            values, counted = (rows.library.zero_unless(rows.present, one) for one in (values, counted))
+    def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
+        xp, by_env = rows.xp, (-1, rows.num_envs)
+        values, counted = (rows.library.zero_unless(rows.present, one) for one in (values, xp.ones_like(values)))
         values = xp.reshape(values, by_env)
         pooled = xp.sum(values, axis=0)
         if self.reduce == "mean":

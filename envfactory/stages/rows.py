@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Mask, Tree
 from envfactory.errors import ConfigError
 from envfactory.stages import random
 
@@ -21,7 +21,6 @@ class Rows:
             the first category.
         reward: Likewise the last raw reward, which is 0 at an episode's start.
         info: An array for each of the stage's `info_keys`, with NaN where the env gave none.
-        index: For a stage with `apply`: each row's place in its state.
 
     Examples:
         >>> class Dropout(envfactory.Stage):
@@ -34,15 +33,11 @@ class Rows:
 
     action: Tree = None
     reward: Array = None
-    info: NamedArrays = {}
-    stream: NamedArrays | None = None  # the state of the running stage's random numbers
+    info: Arrays = {}
+    stream: Arrays = {}  # the state of the running stage's random numbers
 
-    def __init__(
-        self, library: Library, index: np.ndarray, agents: np.ndarray, num_envs: int, present: Array = None
-    ) -> None:
-        self.library, self.index, self.num_envs, self.present = library, index, num_envs, present
-        self.all_agents = agents
-        self._agents: np.ndarray | None = None
+    def __init__(self, library: Library, agents: np.ndarray, num_envs: int, present: Mask = True) -> None:
+        self.library, self.agents, self.num_envs, self.present = library.among(present), agents, num_envs, present
 
     @property
     def xp(self) -> Any:
@@ -50,11 +45,7 @@ class Rows:
 
     @property
     def agent(self) -> Array:
-        if not self.library.host:
-            return self.library.constant(self.all_agents)
-        if self._agents is None:
-            self._agents = self.all_agents[self.index]
-        return self._agents
+        return self.library.constant(self.agents)
 
     def constant(self, values: np.ndarray) -> Array:
         """A NumPy array as one of this batch's library, on its device.
@@ -80,7 +71,7 @@ class Rows:
         Args:
             shape: How many to draw for each row.
         """
-        if self.stream is None:
+        if not self.stream:
             raise ConfigError("to draw random numbers in forward, set draws_random = True on the stage's class.")
         key, draws = self.stream["key"], self.stream["draws"]
         self.stream = {"key": key, "draws": draws + 1}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.spaces.affine import clipper
 from envfactory.spaces.nest import nest_of
@@ -105,19 +105,7 @@ def _without_none(nest: Tree) -> Tree:
 LeafMap = Callable[[Library, Array], Array]
 
 
-class Stateless(BuiltIn):
-    """A stage whose output depends on its input alone."""
-
-    def convert(self, library: Library, values: Tree) -> Tree:
-        raise NotImplementedError
-
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
-        return self.convert(rows.library, values), state
-
-
-class Leafwise(Stateless):
+class Leafwise(BuiltIn):
     """A stage with no state that maps each leaf it accepts on its own."""
 
     selects_keys = True
@@ -127,23 +115,20 @@ class Leafwise(Stateless):
         return isinstance(leaf, spaces.Box)
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        """The leaf's new space, and a function from its batch to a new array."""
+        """The leaf's new space, and the function that maps its batch."""
         raise NotImplementedError
 
     def setup(self, space: Space, context: Context) -> Space:
         self.selection = Selection(space, context.keys, self.accepts, self.needs)
         new_leaves, self._maps = zip(*self.selection.each(self.plan), strict=True)
-        self.fresh = self.selection.whole
-        if self.selection.lone:
-            self.convert = self._maps[0]  # type: ignore[method-assign]
         return self.selection.space(new_leaves)
 
-    def convert(self, library: Library, values: Tree) -> Tree:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         pairs = zip(self._maps, self.selection.pick(values), strict=True)
-        return self.selection.replace(values, [convert(library, leaf) for convert, leaf in pairs])
+        return self.selection.replace(values, [mapping(rows.library, leaf) for mapping, leaf in pairs]), state
 
 
-class HoldWithin(Stateless):
+class HoldWithin(BuiltIn):
     """Follows a stage that does not always run, so that the declared space is the same with it and without."""
 
     def setup(self, space: Space, context: Context) -> Space:
@@ -153,20 +138,19 @@ class HoldWithin(Stateless):
             for place, leaf in enumerate(self._nest.leaves)
             if is_array(leaf)
         }
-        self.fresh = len(self._clips) == len(self._nest.leaves)
         return space
 
-    def convert(self, library: Library, values: Tree) -> Tree:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         found = self._nest.split(values)
         for place, clip in self._clips.items():
-            found[place] = clip.apply(library, found[place])
-        return self._nest.join(found)
+            found[place] = clip.apply(rows.library, found[place])
+        return self._nest.join(found), state
 
     def invert(self, values: Tree) -> Tree:
         return values
 
 
-class WidenMask(Stateless):
+class WidenMask(BuiltIn):
     """Gives an action mask a 0 for each move that the policy is offered and the env lacks."""
 
     moves: int
@@ -176,6 +160,6 @@ class WidenMask(Stateless):
         self._is_own = np.arange(self.moves) < space.shape[0]
         return with_bounds(space, np.zeros(self.moves, space.dtype), np.ones(self.moves, space.dtype))
 
-    def convert(self, library: Library, values: Array) -> Array:
-        wide = library.xp.take(values, library.constant(self._places), axis=1)
-        return library.xp.where(library.constant(self._is_own), wide, library.xp.zeros_like(wide))
+    def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
+        wide = rows.xp.take(values, rows.constant(self._places), axis=1)
+        return rows.xp.where(rows.constant(self._is_own), wide, rows.xp.zeros_like(wide)), state

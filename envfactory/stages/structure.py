@@ -7,17 +7,17 @@ from typing import Literal
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Flattener
-from envfactory.spaces.nest import FLOAT32
 from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
-from envfactory.stages.base import Context
+from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import format_value, param
-from envfactory.stages.selection import LeafMap, Leafwise, Stateless, find_keys
+from envfactory.stages.rows import Rows
+from envfactory.stages.selection import LeafMap, Leafwise, find_keys
 
 
-class Flatten(Stateless, family="observation", name="flatten"):
+class Flatten(BuiltIn, family="observation", name="flatten"):
     """Turn any nest into one float32 vector.
 
     Box and MultiBinary leaves are laid out in C order. A Discrete value `v` becomes a one-hot at `v - start`,
@@ -27,25 +27,20 @@ class Flatten(Stateless, family="observation", name="flatten"):
     drop: tuple[str, ...] = param("Dict entries to leave out", default=())
     key_order: Literal["sorted", "space"] = param("`space` gives Gymnasium's layout", default="sorted")
 
-    fresh = True
-
     def setup(self, space: Space, context: Context) -> Space:
         dropped = find_keys(space, self.drop, "drop") if self.drop else ()
         self._flatten = Flattener(space, dropped, self.key_order == "sorted")
         if not self._flatten.width:
             raise ConfigError(f"nothing is left of {describe(space)} with drop={format_value(self.drop)}. Drop less.")
         self.layout = tuple(self._flatten.layout)
-        self.convert = self._flatten.apply  # type: ignore[method-assign, assignment]
-        if isinstance(space, spaces.Box) and len(space.shape) == 1:
-            self.idle, self.convert = space.dtype == FLOAT32, _as_float32  # type: ignore[method-assign]
+        self.idle = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32
         return self._flatten.space
 
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        return self._flatten.apply(rows.library, values), state
 
-def _as_float32(library: Library, values: Array) -> Array:
-    return values.astype(FLOAT32) if library.host else library.cast(values, "float32")
 
-
-class Select(Stateless, family="observation", name="select"):
+class Select(BuiltIn, family="observation", name="select"):
     """Keep or drop entries of a Dict.
 
     `keep: image`, a name and not a list, unwraps that entry.
@@ -71,10 +66,10 @@ class Select(Stateless, family="observation", name="select"):
             raise ConfigError(f"nothing is left of {describe(space)}. Keep at least one entry.")
         return dict_space({key: space[key] for key in self._keys})
 
-    def convert(self, library: Library, values: Tree) -> Tree:
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         if isinstance(self.keep, str):
-            return values[self._keys[0]]
-        return {key: values[key] for key in self._keys}
+            return values[self._keys[0]], state
+        return {key: values[key] for key in self._keys}, state
 
     def keeping_mask(self, path: str, other_keys: Sequence[str]) -> str:
         return "Keep action_mask in the selection"
@@ -97,13 +92,11 @@ class Reshape(Leafwise, family="observation", name="reshape"):
 
 
 def _reshape(shape: tuple[int, ...], library: Library, batch: Array) -> Array:
-    return library.copy(library.xp.reshape(batch, shape))
+    return library.xp.reshape(batch, shape)
 
 
-class _OnElements(Stateless):
+class _OnElements(BuiltIn):
     indices: tuple[int, ...] = param("positions; negative ones count from the end")
-
-    fresh = True
 
     def find_columns(self, space: Space) -> None:
         if not is_array(space) or len(space.shape) != 1:
@@ -121,8 +114,8 @@ class Take(_OnElements, family="observation", name="take"):
         self.find_columns(space)
         return rearranged(space, lambda bound: bound[self.columns])
 
-    def convert(self, library: Library, values: Tree) -> Tree:
-        return library.xp.take(values, library.constant(self.columns), axis=1)
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        return rows.xp.take(values, rows.constant(self.columns), axis=1), state
 
 
 class Zero(_OnElements, family="observation", name="zero"):
@@ -135,5 +128,5 @@ class Zero(_OnElements, family="observation", name="zero"):
         low[self.columns], high[self.columns] = low[self.columns].clip(max=0), high[self.columns].clip(min=0)
         return with_bounds(space, low, high)
 
-    def convert(self, library: Library, values: Tree) -> Tree:
-        return library.xp.where(library.constant(self._hidden), library.xp.zeros_like(values), values)
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        return rows.xp.where(rows.constant(self._hidden), rows.xp.zeros_like(values), values), state

@@ -1,65 +1,64 @@
 """Holding a user's own stage to the promises that ours keep by construction."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
 
 import numpy as np
 from gymnasium import spaces
 
-from envfactory.arrays import Array, NamedArrays, Tree
-from envfactory.errors import ConfigError, DataError
+from envfactory.arrays import HOST, Array, Arrays, Mask, Tree
+from envfactory.compiler import Untraceable, trees
+from envfactory.errors import ConfigError, DataError, note_stage
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space, is_array
 from envfactory.stages.base import BuiltIn, Context, Stage
-from envfactory.stages.normalize import finite_rows
+from envfactory.stages.normalize import REST, finite_rows
 from envfactory.stages.rows import Rows
+
+Method = Callable[..., Tree]  # `forward` or `update`
+
+_COUNT = "count", "count" + REST  # which the step keeps for it
 
 
 def guard(stage: Stage, acts: bool) -> BuiltIn:
-    if isinstance(stage, BuiltIn):
-        return stage
-    if type(stage).apply is not Stage.apply:
-        return NumpyStage(stage=stage, acts=acts)
-    return UserStage(stage=stage, acts=acts)
+    if removed := [method for method in ("apply", "new_state", "restart") if hasattr(type(stage), method)]:
+        raise ConfigError(
+            f"{type(stage).__name__} has a method {removed[0]}, which is no longer called. Write apply as "
+            "forward(self, values, state, statistics, rows), which may use any NumPy and returns the output and the "
+            "new state. In place of new_state and restart, let initial_state(self) return one row's arrays by name."
+        )
+    return stage if isinstance(stage, BuiltIn) else UserStage(stage=stage, acts=acts)
 
 
-class _Guard(BuiltIn):
-    """Copies what goes in and what comes out, and checks its shape."""
+class UserStage(BuiltIn):
+    """Copies what goes in and checks what comes out. A stage that is not `pure` is given only the present rows."""
 
     stage: Stage
     acts: bool
 
-    fresh = True
     depends_on_agent = True  # for all we know
 
     def setup(self, space: Space, context: Context) -> Space:
-        self._path = context.path
-        if not hasattr(self.stage, "path"):  # it may be a parameter
-            self.stage.path = context.path  # type: ignore[attr-defined]
-        result = self.stage.setup(space, context)
+        stage, name, self._path = self.stage, type(self.stage).__name__, context.path
+        if not hasattr(stage, "path"):  # it may be a parameter
+            stage.path = context.path  # type: ignore[attr-defined]
+        result = stage.setup(space, context)
         if not isinstance(result, spaces.Space):
-            raise ConfigError(f"{type(self.stage).__name__}.setup returned {result!r}; it must return a space.")
-        source, target = (result, space) if self.acts else (space, result)
-        self._source = nest_of(source, f"input of {context.path}")
-        self._target = nest_of(target, f"output of {context.path}")
-        return result
-
-    def invert(self, values: Tree) -> Tree:
-        count = len(self._target.split(values)[0])
-        return self._source.copy(self._source.read(self.stage.invert(self._target.copy(values)), count))
-
-
-class UserStage(_Guard):
-    def setup(self, space: Space, context: Context) -> Space:
-        result, stage, name = super().setup(space, context), self.stage, type(self.stage).__name__
+            raise ConfigError(f"{name}.setup returned {result!r}; it must return a space.")
         if isinstance(stage.info_keys, str):
             raise ConfigError(f"{name}.info_keys must be a tuple, as in ({stage.info_keys!r},).")
-        self.draws_random, self.info_keys = stage.draws_random, tuple(stage.info_keys)
-        self.sees_last_step = self.needs_action = self.needs_reward = stage.sees_last_step
-        self._state = {key: np.asarray(array) for key, array in stage.initial_state().items()}
-        self._state_dtypes = {key: array.dtype.name for key, array in self._state.items()}
         for method in ("forward", "update", "merge") if stage.initial_statistics() else ("forward",):
             if getattr(type(stage), method) is getattr(Stage, method):
                 raise ConfigError(f"{name} has no {method} method. Define it; help(envfactory.Stage) says how.")
+        source, target = (result, space) if self.acts else (space, result)
+        self._source = nest_of(source, f"input of {context.path}")
+        self._target = nest_of(target, f"output of {context.path}")
+        self.pure, self.draws_random, self.info_keys = stage.pure, stage.draws_random, tuple(stage.info_keys)
+        self.sees_last_step = self.needs_action = self.needs_reward = stage.sees_last_step
+        self._state = {key: np.asarray(array) for key, array in stage.initial_state().items()}
+        self._state_dtypes = {key: array.dtype.name for key, array in self._state.items()}
         return result
 
     def initial_state(self) -> dict[str, np.ndarray]:
@@ -68,31 +67,79 @@ class UserStage(_Guard):
     def initial_statistics(self) -> dict[str, np.ndarray]:
         return self.stage.initial_statistics()
 
-    def usable(self, values: Tree, rows: Rows) -> Array:
+    def merge(self, one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return self.stage.merge(copy.deepcopy(one), copy.deepcopy(other))
+
+    def invert(self, values: Tree) -> Tree:
+        count = len(self._target.split(values)[0])
+        return self._source.copy(self._source.read(self.stage.invert(self._target.copy(values)), count))
+
+    def usable(self, values: Tree, rows: Rows) -> Mask:
         pairs = zip(self._source.leaves, self._source.split(values), strict=True)
         return finite_rows([batch for leaf, batch in pairs if is_array(leaf)], rows, "Mend the env.")
 
-    def update(self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows) -> NamedArrays:
-        updated = self.stage.update(*self._copies(values, state, statistics, rows))
+    def update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
+        old = {name: array for name, array in statistics.items() if name not in _COUNT}
+        if self.pure or not rows.library.checks:
+            new = self._update(values, state, statistics, rows)
+        else:
+            new = self._in_python(self._update, old, values, state, statistics, rows)
+        anyone = rows.xp.any(rows.present)  # its arithmetic need not hold for no samples
+        return {name: rows.xp.where(anyone, new[name], array) for name, array in old.items()}
+
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        if self.pure or not rows.library.checks:
+            output, new, _ = self._forward(values, state, statistics, rows)
+        else:
+            like = self._target.zeros(self._count(values)), state, rows.stream
+            output, new, rows.stream = self._in_python(self._forward, like, values, state, statistics, rows)
+        return output, new
+
+    def _in_python(self, method: Method, like: Tree, values: Tree, state: Arrays, kept: Arrays, rows: Rows) -> Tree:
+        present = np.full(self._count(values), rows.present) if isinstance(rows.present, bool) else rows.present
+        by_row = values, state, rows.stream, rows.action, rows.reward, rows.info
+        blank = trees.mapped(lambda array: np.zeros(array.shape, array.dtype), like)
+        call = partial(self._on_present_rows, method, blank, rows.agents, rows.num_envs)
+        return rows.library.call_python(call, by_row, kept, present, like=like)
+
+    def _on_present_rows(
+        self, method: Method, blank: Tree, agents: Array, num_envs: int, by_row: Tree, kept: Arrays, present: Array
+    ) -> Tree:
+        if not len(index := present.nonzero()[0]):
+            return blank
+        if some := len(index) < len(present):
+            by_row = trees.mapped(itemgetter(index), by_row)
+        rows = Rows(HOST, np.broadcast_to(agents, len(present))[index], num_envs)
+        values, state, rows.stream, rows.action, rows.reward, rows.info = by_row
+        rows.present = present[index]
+        try:
+            result = method(values, state, kept, rows)
+        except Exception as error:
+            note_stage(error, self._path)
+            raise
+        if not (some and method == self._forward):
+            return result
+        for path, whole in trees.leaves(blank):
+            whole[index] = trees.at(result, path)
+        return blank
+
+    def _update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
+        updated = self._call(self.stage.update, values, state, statistics, rows)
         new = {key: rows.library.cast(array, "float64") for key, array in updated.items() if key != "count"}
-        found, given = ({key: tuple(x.shape) for key, x in one.items() if key != "count"} for one in (new, statistics))
+        found, given = (
+            {key: tuple(x.shape) for key, x in one.items() if key not in _COUNT} for one in (new, statistics)
+        )
         if found != given:
             raise DataError(f"{self._path}: update returned the statistics {found}, but was given {given}.")
         return new
 
-    def merge(self, one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return self.stage.merge(copy.deepcopy(one), copy.deepcopy(other))
-
-    def forward(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays]:
-        result = self.stage.forward(*self._copies(values, state, statistics, rows))
+    def _forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays, Arrays]:
+        result, library = self._call(self.stage.forward, values, state, statistics, rows), rows.library
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise DataError(f"{self._path}: forward must return the output and the state, as in `return y, state`.")
         output, new = result
         if (found := _shapes(new)) != _shapes(state):
             raise DataError(f"{self._path}: forward returned the state {found}, but was given {_shapes(state)}.")
-        library = rows.library
         for key, dtype in self._state_dtypes.items():
             if not dtype.startswith("float") and library.xp.isdtype(new[key].dtype, "real floating"):
                 raise DataError(
@@ -100,43 +147,25 @@ class UserStage(_Guard):
                     f"{dtype}. They would lose their fractions, so start it as a float."
                 )
         new = {key: library.copy(library.cast(new[key], dtype)) for key, dtype in self._state_dtypes.items()}
-        if library.host:
-            return self._target.copy(self._target.read(output, len(rows.index))), new
-        return self._target.map(library.copy, self._target.conform(library, output)), new
+        count = self._count(values)
+        if library.host and not self.pure:
+            return self._target.read(output, count), new, rows.stream
+        output = self._target.conform(library, output, count if library.live else None)
+        return self._target.map(library.copy, output), new, rows.stream
 
-    def _copies(
-        self, values: Tree, state: NamedArrays, statistics: NamedArrays, rows: Rows
-    ) -> tuple[Tree, NamedArrays, NamedArrays, Rows]:
-        own = rows.library.copy
-        state, statistics = ({key: own(array) for key, array in named.items()} for named in (state, statistics))
-        return self._source.map(own, values), state, statistics, rows
+    def _call(self, method: Method, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Tree:
+        shown = {name: array for name, array in statistics.items() if name != "count" + REST}
+        try:
+            return method(*trees.mapped(rows.library.copy, (values, state, shown)), rows)
+        except Untraceable as error:
+            raise ConfigError(
+                f"{self._path} says that it is pure, but {error}. Change that, or take pure = True off "
+                f"{type(self.stage).__name__}, which then runs as Python."
+            ) from error
+
+    def _count(self, values: Tree) -> int:
+        return self._source.split(values)[0].shape[0]
 
 
-def _shapes(state: NamedArrays) -> dict[str, tuple[int, ...]]:
+def _shapes(state: Arrays) -> dict[str, tuple[int, ...]]:
     return {key: tuple(array.shape[1:]) for key, array in state.items()}
-
-
-class NumpyStage(_Guard):
-    """A stage with `apply`, whose state is any object, and is written in place."""
-
-    numpy_only = True
-
-    def memory(self) -> float:
-        return 0 if self.stage.new_state(1) is None else np.inf
-
-    def restart(self, state: object, index: np.ndarray) -> None:
-        if state is not None and len(index):
-            self.stage.restart(state, index)
-
-    def run_in_place(self, values: Tree, state: NamedArrays, blocks: Array, learn: bool, rows: Rows) -> Tree:
-        indexed = _IndexedRows(rows.library, rows.index, rows.all_agents, rows.num_envs)
-        result = self.stage.apply(self._source.copy(values), indexed, state["state"])
-        return self._target.copy(self._target.read(result, len(rows.index)))
-
-
-class _IndexedRows(Rows):
-    """`apply` looks up a row's agent as it does its state, by `index`."""
-
-    @property
-    def agent(self) -> Array:
-        return self.all_agents

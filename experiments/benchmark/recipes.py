@@ -17,8 +17,9 @@ import numpy as np
 import envfactory
 from envfactory.envs import record
 from envfactory.envs.adapters import adapter_of
-from envfactory.pipeline.driver import Driver
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline import step
+from envfactory.pipeline.lineup import Lineup
+from envfactory.pipeline.runner import Runner
 from experiments.benchmark import cases
 from experiments.benchmark.timing import Comparison, compare, seconds_each
 
@@ -27,12 +28,12 @@ NOISE = np.array(envfactory.load_config("sim2real").connectors.noise.std)
 
 
 def sim2real():
-    """Only the observation stack, through the driver that every env steps."""
+    """Only the observation stack, as every env runs it."""
     space = gym.spaces.Box(-np.inf, np.inf, (WIDTH,), np.float64)
     plan = envfactory.Pipeline.from_config(envfactory.load_config("sim2real"), space, gym.spaces.Box(-1, 1, (3,)))._plan
-    driver = Driver(RowLayout(plan, {group: group.agents for group in plan.groups}, ENVS))
-    driver.start([raw := np.random.default_rng(0).normal(size=(ENVS, WIDTH))])
-    return lambda: driver.groups[0].observing.run(raw, driver.state)
+    runner = Runner(Lineup(plan, {group: group.agents for group in plan.groups}, ENVS))
+    raw = np.random.default_rng(0).normal(size=(ENVS, WIDTH))
+    return lambda: runner.run(step.show, (raw,))
 
 
 def sim2real_in_numpy():

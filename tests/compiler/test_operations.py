@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from envfactory.compiler import UntraceableDtype, xp
-from envfactory.compiler.graph import DTYPES
+from envfactory.compiler import xp
+from envfactory.compiler.graph import DTYPES, UntraceableDtype
 from envfactory.compiler.program import compile_function
 
 ALL = sorted(DTYPES, key=str)

@@ -24,8 +24,11 @@ def unaligned():
 
 @pytest.mark.parametrize(
     "other",
-    [X[:1], X.T.copy(), X.ravel(), X[None], X.astype(np.float32), X.astype(">f8"), np.asfortranarray(X), unaligned()]
-    + [X.view(np.int64), np.broadcast_to(1.0, (2, 3)), np.ma.array(X), X.tolist(), 1.0, np.float64(1), None, {}],
+    [
+        *(X[:1], X.T.copy(), X.ravel(), X[None], X.astype(np.float32), X.astype(">f8"), np.asfortranarray(X)),
+        *(unaligned(), X.view(np.int64), np.broadcast_to(1.0, (2, 3)), np.ma.array(X), X.tolist(), 1.0),
+        *(np.float64(1), None, {}),
+    ],
 )
 def test_only_arrays_like_the_example_are_read(other):
     double = compiled(lambda x: 2 * x, X)

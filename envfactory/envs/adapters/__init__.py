@@ -1,10 +1,10 @@
-"""Adapters put a pipeline on each kind of env. They only translate its layout; the driver reads the boundaries."""
+"""Adapters put a pipeline on each kind of env. They only translate its layout; pipeline/step.py does the rest."""
 
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Adapter
 from envfactory.errors import ConfigError
 from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline.runner import Runner
 
 
 def adapter_of(env: object) -> Adapter:
@@ -22,8 +22,8 @@ def config_of(env: object) -> Config:
 
 
 def plan_of(env: object) -> Plan:
-    return adapter_of(env)._driver.layout.plan
+    return adapter_of(env)._plan
 
 
-def layout_of(env: object) -> RowLayout:
-    return adapter_of(env)._driver.layout
+def runner_of(env: object) -> Runner:
+    return adapter_of(env)._runner

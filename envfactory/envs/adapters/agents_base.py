@@ -7,7 +7,9 @@ import numpy as np
 
 from envfactory.arrays import Tree
 from envfactory.config.settings import Config
+from envfactory.envs.adapters import agents_step
 from envfactory.envs.adapters.base import Adapter
+from envfactory.pipeline import hand
 from envfactory.pipeline.plan import Plan
 from envfactory.spaces.structure import Space
 
@@ -15,9 +17,9 @@ from envfactory.spaces.structure import Space
 class AgentsAdapter(Adapter):
     """Mixed into a PettingZoo wrapper. Each agent is one row."""
 
-    def _attach(self, config: Config, plan: Plan) -> None:
-        super()._attach(config, plan)
-        self._row_agents = self._driver.layout.agents
+    def _attach(self, config: Config, plan: Plan, keeps_shown: bool = False, ahead: None = None) -> None:  # type: ignore[override]
+        super()._attach(config, plan, keeps_shown)
+        self._row_agents = self._runner.lineup.agents
         groups = {agent: plan.group_of(agent) for agent in plan.blueprint.agents}
         self._masked = {agent: group for agent, group in groups.items() if group.info_mask is not None}
         # Each agent has space objects of its own, since seeding one must not seed another's.
@@ -37,12 +39,12 @@ class AgentsAdapter(Adapter):
     def state(self) -> Tree:
         """The global state after `state_filters`. It is counted once for each step, however often it is read."""
         self._require_reset()
-        if (driver := self._state_driver) and driver.shown:
-            return copy.deepcopy(driver.groups[0].observations.first(driver.shown[0]))
+        if runner := self._state_runner:
+            return runner.lineup.parts[0].observations.first(runner.shown())
         return copy.deepcopy(self.env.state())
 
     def _advance_state(self, starting: bool, over: bool = False) -> None:
-        if not (driver := self._state_driver):
+        if not (runner := self._state_runner):
             return
         try:
             state = self.env.state()
@@ -50,8 +52,8 @@ class AgentsAdapter(Adapter):
             if over:  # some envs, such as Multiwalker, take their world apart in the last step
                 return
             raise
-        raw = [driver.groups[0].raw_observations.read_one(state)]
-        driver.shown = driver.start(raw) if starting else driver.step(raw, np.zeros(1))[0]
+        raw = runner.lineup.parts[0].raw_observations.read_one(state)
+        runner.run(agents_step.show_state, raw, hand.YES if starting else hand.NO, hand.YES)
 
     def _mask_moves(self, infos: dict[Hashable, dict]) -> None:
         for agent in self._masked.keys() & infos.keys():

@@ -1,6 +1,7 @@
-"""What every adapter holds: a driver for its rows, their pipeline, and the config's seed."""
+"""What every adapter holds: a runner with the state of its rows, their pipeline, and the config's seed."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envfactory.config.settings import Config
+from envfactory.envs import wrapper_state
+from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.opponents import share_stages
 from envfactory.envs.record import Recorder, start_record
 from envfactory.envs.starts import Starts
 from envfactory.pipeline import Pipeline
-from envfactory.pipeline.driver import Driver
+from envfactory.pipeline.lineup import EPISODES, Lineup
 from envfactory.pipeline.pipeline import ROWS
-from envfactory.pipeline.plan import STATE, Plan
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline.plan import STATE, Group, Plan
+from envfactory.pipeline.runner import Runner
 
 Seeds = int | Sequence[int | None] | None
 
@@ -29,24 +32,19 @@ class Adapter:
     _index = 0  # among the copies of its config
     _simulator_spec: EnvSpec | None = None
 
-    def _attach(self, config: Config, plan: Plan) -> None:
-        self._config, self._count, self._raw_info = config, config.num_envs or 1, config.raw_info
-        self._episode_key, self._starts = config.episode_key, Starts(config)
-        self._driver = Driver(RowLayout(plan, {group: group.agents for group in plan.groups}, self._count))
-        self._episodes = self._driver.episodes
-        drivers = {ROWS: self._driver}
-        self._state_driver = None
-        if plan.state:
-            drivers[STATE] = self._state_driver = Driver(RowLayout(plan, {plan.state: [STATE]}, self._count))
-            self._state_driver.shown = [self._state_driver.groups[0].observations.zeros(self._count)]
-        self._drivers, self.pipeline = drivers, Pipeline(plan, drivers)
-        self._info_keys = self._driver.layout.info_keys
-        # A refused action can be given again, unless a stage may already have taken it in.
-        self._actions_can_be_retried = not any(
-            link.initial or link.stage.numpy_only or link.bound.statistics
-            for rows in self._driver.groups
-            for link in rows.acting.links
-        )
+    def _attach(
+        self, config: Config, plan: Plan, keeps_shown: bool = False, ahead: Mapping[Group, int] | None = None
+    ) -> None:
+        self._config, self._plan, self._count = config, plan, config.num_envs or 1
+        self._episode_key, self._raw_info, self._starts = config.episode_key, config.raw_info, Starts(config)
+        lineup = Lineup(plan, {group: group.agents for group in plan.groups}, self._count, ahead=ahead or {})
+        self._runner, self._info_keys = Runner(lineup, keeps_shown), lineup.info_keys
+        self._episodes, self._runners = self._runner.state[EPISODES], {ROWS: self._runner}
+        self._state_runner = plan.state and Runner(Lineup(plan, {plan.state: [STATE]}, self._count), keeps_shown=True)
+        if self._state_runner:
+            self._runners[STATE] = self._state_runner
+        self.pipeline = Pipeline(plan, self._runners)
+        self.pipeline._env = weakref.ref(self)
         self._was_reset = False
         self._ready = False  # also false while a step is under way, so that an error leaves it so
         share_stages(self.env, config, plan)
@@ -54,8 +52,27 @@ class Adapter:
         if isinstance(config.record, str):
             self._record_to(Path(config.record)).go_on(restored=bool(config.restore))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.pipeline._env = weakref.ref(self)
+
+    def wrappers_memory(self) -> dict[str, np.ndarray]:
+        return {f"0/{key}": array for key, array in wrapper_state.take(self.env).items()}
+
+    def recall_wrappers(self, memory: dict[str, np.ndarray]) -> None:
+        wrapper_state.put_back(self.env, {key.removeprefix("0/"): array for key, array in memory.items()})
+
+    def go_on_from_checkpoint(self) -> None:
+        """Bring whatever follows from the state in line with it."""
+
+    def _report(self, agent: Any, info: dict[str, Any], earned: float, length: int, moment: int = 0) -> None:
+        if self._recorder:
+            self._recorder.add(agent, info, earned, length, moment)
+        if self._episode_key:
+            add_report(info, self._episode_key, {"r": earned, "l": length})
+
     def _record_to(self, directory: Path) -> Recorder:
-        self._config, plan = self._config.replace(record=str(directory.absolute())), self._driver.layout.plan
+        self._config, plan = self._config.replace(record=str(directory.absolute())), self._plan
         start_record(directory, self._config, plan)
         self._recorder = Recorder(directory.absolute(), plan)
         return self._recorder
@@ -86,9 +103,9 @@ class Adapter:
             given = int(given)
         each = [given + env for env in range(self._count)] if isinstance(given, int) else list(given)
         if len(each) == self._count:  # otherwise the backend refuses them
-            for driver in self._drivers.values():
-                chosen = each if envs is None else [seed if on else None for seed, on in zip(each, envs, strict=True)]
-                driver.layout.seed(driver.state, chosen)
+            chosen = each if envs is None else [seed if on else None for seed, on in zip(each, envs, strict=True)]
+            for runner in self._runners.values():
+                runner.seed(chosen)
         return given
 
     def _require_reset(self) -> None:

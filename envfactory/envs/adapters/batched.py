@@ -3,23 +3,14 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree, lies_on_host
+from envfactory.compiler import trees
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Seeds
-from envfactory.envs.adapters.vector import Info, SingleAgentVectorEnv, StepResult
-from envfactory.envs.simulators.batched import FINAL_KEYS, Batched, without_endings
-from envfactory.errors import DataError
-from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.row_layout import REWARDS
-from envfactory.spaces.nest import Nest, nest_of
-
-_FLAGS = nest_of(spaces.Box(0, 1, (), bool), "flag")
-
-
-def lies_on_host(array: Array) -> bool:
-    return "cpu" in str(getattr(array, "device", "cpu")).lower()
+from envfactory.envs.adapters.vector import FLAGS, Info, SingleAgentVectorEnv, StepResult
+from envfactory.envs.simulators.batched import ENDING_KEYS, FINAL_KEYS, Batched
+from envfactory.pipeline.plan import REWARDS, Plan
 
 
 class BatchedEnv(SingleAgentVectorEnv):
@@ -34,36 +25,17 @@ class BatchedEnv(SingleAgentVectorEnv):
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None, env_ids: Array = None) -> tuple[Tree, Info]:
         shown, info = super().reset(seed=seed, options=self.env.read_options(options, env_ids))
-        if (over := self._episodes.over) is not None and not self._library.any(over):
-            self._episodes.over = None  # so that the next step need not look
         return self._give(shown), info | {key: self._give(info[key]) for key in ("raw_obs", "_raw_obs") if key in info}
 
-    def step(self, actions: Tree) -> StepResult:
-        self._require_ready()
-        rows, library, filler = self._rows, self._library, self._episodes.over
-        if filler is not None:
-            self._refuse_ended(filler)
-        actions = self._take(rows.actions, actions)
-        self._ready = self._actions_can_be_retried
-        actions = self._driver.act(rows, actions)
-        self._ready = False
-        observations, raw_rewards, terminated, truncated, given = self.env.step(self._give(actions))
+    def _simulate(self, actions: Tree) -> StepResult:
+        return self.env.step(self._give(actions))
 
-        raw, earned = self._take(rows.raw_observations, observations), self._take(REWARDS, raw_rewards)
-        done = self._take(_FLAGS, terminated) | self._take(_FLAGS, truncated)
-        anyone_done = library.any(done)  # the one value that a step reads back from a device
-        was_filler = library.xp.zeros_like(done) if filler is None else filler
-        self._episodes.over = None  # they all start in this step
-        if not (anyone_done and self._autoreset == "same_step"):
-            given = without_endings(given)
-        info = {**given, "filler": was_filler, "_filler": was_filler}
-        shown, rewards = self._advance(raw, earned, filler, done if anyone_done else None, info)
-        self._shown[0] = rows.observations.map(library.copy, shown)  # for a partial reset; the caller may write to it
-        if "final_observation" in given and "final_obs" in info:
+    def _follow(self, raw: Tree, raw_rewards: Array, terminated: Array, truncated: Array, given: Info) -> StepResult:
+        shown, rewards, _, _, info = super()._follow(raw, raw_rewards, terminated, truncated, {**given})
+        if "final_observation" in info and "final_obs" in info:
             info["final_observation"] = info["final_obs"]
         info |= {key: self._give(value) for key, value in info.items() if value is not given.get(key)}
-        self._ready = True
-        rewards = (self._theirs or library).like_float(self._give(rewards), raw_rewards)
+        rewards = (self._theirs or self._library).like_float(self._give(rewards), raw_rewards)
         return self._give(shown), rewards, terminated, truncated, info
 
     def __del__(self) -> None:
@@ -77,44 +49,35 @@ class BatchedEnv(SingleAgentVectorEnv):
     def _mask_for_env(self, mask: np.ndarray) -> Array:
         return self._theirs.from_numpy(mask) if self._theirs else mask.copy()
 
-    def _read_observations(self, observations: Tree) -> Tree:
+    def _meet(self, observations: Tree) -> None:
         if self._theirs is None:
-            leaf = next(one for one in self._rows.raw_observations.split(observations) if hasattr(one, "dtype"))
-            self._theirs = Library.of(leaf, live=True)
+            leaf = next(one for one in self._part.raw_observations.split(observations) if hasattr(one, "dtype"))
+            self._theirs = Library.of(leaf)
             if not lies_on_host(leaf):
-                self._library = self._theirs
-                self._driver.move_to(self._library)
-        return self._take(self._rows.raw_observations, observations)
+                self._runner.change(library=self._theirs)
+                self._use(self._theirs)
 
-    def _take(self, nest: Nest, values: Tree) -> Tree:
-        if self._library.host:
-            return nest.read(values, self._count)
-        batch = nest.conform(self._library, nest.map(self._library.adopt, values))
-        if (count := len(nest.split(batch)[0])) != self._count:
-            raise DataError(f"the {nest.what} has {count} rows, but there are {self._count} envs")
-        return batch
+    def _forget_endings(self, info: Info) -> None:
+        for key in ENDING_KEYS & info.keys():
+            del info[key]
 
     def _give(self, value: Tree) -> Tree:
         """What we made, as the simulator's own kind of array."""
-        if self._theirs is None or self._theirs.host or not self._library.host:
+        if (theirs := self._theirs) is None or theirs.host or not self._library.host:
             return value
-        if isinstance(value, dict):
-            return {key: self._give(entry) for key, entry in value.items()}
-        if isinstance(value, tuple):
-            return tuple(map(self._give, value))
-        return self._theirs.adopt(value) if isinstance(value, np.ndarray) and value.dtype != object else value
+        return trees.mapped(lambda x: theirs.adopt(x) if isinstance(x, np.ndarray) and x.dtype != object else x, value)
 
     def _with_final_observations(self, raw: Tree, done: Array, info: Info) -> Tree:
-        final, nest = next((info[key] for key in FINAL_KEYS if key in info), None), self._rows.raw_observations
+        final, nest = next((info[key] for key in FINAL_KEYS if key in info), None), self._part.raw_observations
         self._finals_are_listed = isinstance(final, np.ndarray) and final.dtype == object
         if final is None:
             return None
         if not self._finals_are_listed:
-            return self._replaced(nest, raw, done, self._take(nest, final))
+            return nest.where(self._library, done, self._read(nest, final), raw)
         if self._library.host:
             return super()._with_final_observations(raw, done, {"final_obs": final})
         each = [nest.split(nest.row(raw, env) if one is None else one) for env, one in enumerate(final)]
-        return self._take(nest, nest.join([self._library.xp.stack(column) for column in zip(*each, strict=True)]))
+        return self._read(nest, nest.join([self._library.xp.stack(column) for column in zip(*each, strict=True)]))
 
     def _final_observations(self, shown: Tree, done: Array) -> Tree:
         """In a batch, unless the simulator lists them as Gymnasium's own vector envs do."""
@@ -122,7 +85,7 @@ class BatchedEnv(SingleAgentVectorEnv):
             return super()._final_observations(shown, done)
         return shown
 
-    def _info_columns(self, info: Info) -> NamedArrays:
-        read = {key: self._take(REWARDS, info[key]) for key in self._info_keys if key in info}
-        masks = {f"_{key}": self._take(_FLAGS, info[f"_{key}"]) for key in read if f"_{key}" in info}
+    def _info_columns(self, info: Info) -> Arrays:
+        read = {key: self._read(REWARDS, info[key]) for key in self._info_keys if key in info}
+        masks = {f"_{key}": self._read(FLAGS, info[f"_{key}"]) for key in read if f"_{key}" in info}
         return super()._info_columns(info | read | masks)

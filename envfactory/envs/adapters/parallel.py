@@ -11,14 +11,16 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from envfactory.arrays import Tree
 from envfactory.config.settings import Config
+from envfactory.envs.adapters import agents_step
 from envfactory.envs.adapters.agents_base import AgentsAdapter
-from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators import answers
 from envfactory.errors import DataError
-from envfactory.pipeline.driver import Boundaries
+from envfactory.pipeline import step
 from envfactory.pipeline.hand import info_columns
+from envfactory.pipeline.lineup import ADAPTER
 from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.step import Batches
 from envfactory.spaces.nest import Nest
 from envfactory.stages.wrappers.base import still_playing
 
@@ -29,18 +31,26 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
     def __init__(self, env: ParallelEnv, config: Config, plan: Plan) -> None:
         BaseParallelWrapper.__init__(self, env)
         self._attach(config, plan)
-        self._everyone = frozenset(self._row_agents)
+        self._everyone, self._parts = frozenset(self._row_agents), self._runner.lineup.parts
+        self._all, self._none = self._mask(self._everyone), self._mask(())
+        self._runner.state[ADAPTER] = {"left": self._mask(())}
         self._left: set[Hashable] = set()  # agents whose episode is over, though the env may go on listing them
 
     @property
     def agents(self) -> list[Any]:
         return [agent for agent in self.env.agents if agent not in self._left] if self._left else self.env.agents
 
+    def go_on_from_checkpoint(self) -> None:
+        self._left = {self._row_agents[row] for row in np.flatnonzero(self._runner.state[ADAPTER]["left"])}
+
+    def _note_left(self, agents: set[Hashable]) -> None:
+        self._left, self._runner.state[ADAPTER]["left"][:] = agents, self._mask(agents)
+
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[ByAgent, ByAgent]:
         observations, infos = answers.reset(self.env, seed=self._seeds(seed), options=options)
-        self._left, present = set(), [agent for agent in self.env.agents if agent in observations]
-        self._episodes.abandon(self._mask(self._everyone))
-        shown = self._driver.start(self._batches(observations), self._mask(set(present)))
+        self._note_left(set())
+        first = self._mask(set(present := [agent for agent in self.env.agents if agent in observations]))
+        shown = self._runner.run(agents_step.start, self._batches(observations, self._all), self._all, first, first)
         infos = self._infos(infos, present)
         for agent in present if self._raw_info else ():
             infos[agent]["raw_obs"] = copy.deepcopy(observations[agent])
@@ -51,14 +61,15 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         if not self._ready:
             self._require_ready()
-        actions = self._act(actions)
+        over = self._episodes["over"] if self._runner.lineup.library.any(self._episodes["over"]) else None
+        actions = self._act(actions, over)
         self._ready = False
         try:
             observations, rewards, terminations, truncations, infos = self.env.step(actions)
         except ValueError as error:
             answers.name_old_api(error)
             raise
-        present, boundaries = self._boundaries(observations, terminations, truncations)
+        present, last, *masks = self._boundaries(observations, terminations, truncations, over)
         try:
             raw_rewards = np.array([float(rewards[agent]) for agent in self._row_agents])
         except (KeyError, TypeError):
@@ -66,78 +77,69 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         infos, columns = self._infos(infos, present), {}
         if self._info_keys:
             columns = info_columns([infos.get(agent, {}) for agent in self._row_agents], self._info_keys)
-        shown, paid, ended = self._driver.step(self._batches(observations), raw_rewards, boundaries, columns)
+        raw = self._batches(observations, over)
+        shown, paid = self._runner.run(agents_step.observe, raw, raw_rewards, columns, *masks)
 
         rewards = dict(zip(self._row_agents, paid.tolist(), strict=True))
-        if boundaries:
+        if present is not self._row_agents:
             rewards = {agent: rewards[agent] for agent in present}
-        if ended:
-            moment = time_ns()
-            for row in np.flatnonzero(ended.rows):
-                agent, earned, length = self._row_agents[row], ended.returns.item(row), ended.lengths.item(row)
-                if self._recorder:
-                    self._recorder.add(agent, infos[agent], earned, length, moment)
-                if self._episode_key:
-                    add_report(infos[agent], self._episode_key, {"r": earned, "l": length})
+        if last is not self._none and last.any():
+            (_, returns, lengths), moment = self._runner.run(step.end, last, self._none), time_ns()
+            for row in np.flatnonzero(last):
+                agent = self._row_agents[row]
+                self._report(agent, infos[agent], returns.item(row), lengths.item(row), moment)
         if self._raw_info:
-            raw = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
+            earned = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:
-                infos[agent] |= {"raw_obs": copy.deepcopy(observations.get(agent)), "raw_reward": raw[agent]}
-        if self._state_driver:
+                infos[agent] |= {"raw_obs": copy.deepcopy(observations.get(agent)), "raw_reward": earned[agent]}
+        if self._state_runner:
             self._advance_state(starting=False, over=not self.agents)
         self._ready = True
         return self._by_agent(shown, observations, present), rewards, {**terminations}, {**truncations}, infos
 
     def _boundaries(
-        self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent
-    ) -> tuple[list[Any], Boundaries | None]:
-        """The agents that have a part in this step, and where each is in its episode."""
-        over, ends = self._episodes.over, any(terminations.values()) or any(truncations.values())
+        self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent, over: np.ndarray | None
+    ) -> tuple[list[Any], np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The agents that have a part in this step, and the rows that are last, first, absent and seen."""
+        ends = any(terminations.values()) or any(truncations.values())
         everyone_stays = not ends and len(self.env.agents) == len(self._everyone)
         if over is None and everyone_stays and observations.keys() >= self._everyone:
-            return self._row_agents, None
+            return self._row_agents, self._none, self._none, self._none, self._all
         flagged = {agent for agent in self.env.agents if terminations.get(agent) or truncations.get(agent)}
         seen, staying = self._mask(observations), self._mask(set(still_playing(self.env, terminations, truncations)))
-        over = np.zeros_like(seen) if over is None else over
-        arriving = over & seen & self._mask(set(self.env.agents) - (self._left & flagged))
-        absent, self._left = over & ~arriving, flagged
-        last = ~absent & ~staying
-        first = arriving if arriving.any() else None
+        arriving = self._episodes["over"] & seen & self._mask(set(self.env.agents) - (self._left & flagged))
+        absent = self._episodes["over"] & ~arriving
+        self._note_left(flagged)
         present = [agent for agent, gone in zip(self._row_agents, absent, strict=True) if not gone]
-        return present, Boundaries(first, last if last.any() else None, absent=absent, waiting=first, unseen=~seen)
+        return present, ~absent & ~staying, arriving, absent, seen
 
-    def _act(self, actions: ByAgent) -> ByAgent:
-        """Only agents that are present act."""
+    def _act(self, actions: ByAgent, over: np.ndarray | None) -> ByAgent:
+        """Only agents that are present act. `over` is None if all are."""
         if not actions.keys() <= self._everyone:
             stranger = next(agent for agent in actions if agent not in self._everyone)
             raise DataError(f"there is an action for {stranger!r}, which is not in possible_agents")
-        if self._episodes.over is not None:
+        if over is not None:
             playing = set(self.agents)
             actions = {agent: action for agent, action in actions.items() if agent in playing}
-        groups = self._driver.groups
-        batches = [_batch(rows.actions, rows.agents, actions) for rows in groups]
-        self._ready = self._actions_can_be_retried
+        given = tuple([_batch(part.actions, part.agents, actions) for part in self._parts])
+        acting = self._all if len(actions) == len(self._everyone) else self._mask(actions)
         sent: ByAgent = {}
-        acting = None if len(actions) == len(self._everyone) else self._mask(actions)
-        for place, rows in enumerate(groups):
-            batch = self._driver.act(rows, batches[place], None if acting is None else acting[rows.span])
-            sent.update(zip(rows.agents, rows.raw_actions.rows(batch, rows.count), strict=True))
-        return sent if acting is None else {agent: sent[agent] for agent in actions}
+        for part, batch in zip(self._parts, self._runner.run(step.act, given, acting), strict=True):
+            sent.update(zip(part.agents, part.raw_actions.rows(batch, part.count), strict=True))
+        return sent if acting is self._all else {agent: sent[agent] for agent in actions}
 
-    def _batches(self, observations: ByAgent) -> list[Tree]:
-        over = self._episodes.over
+    def _batches(self, observations: ByAgent, over: np.ndarray | None) -> Batches:
         if over is not None:  # what an env says of an agent that has left may be anything
-            here = {agent for agent, gone in zip(self._row_agents, over, strict=True) if not gone}.union(
-                self.env.agents
-            )
+            here = {agent for agent, gone in zip(self._row_agents, over, strict=True) if not gone}
+            here.update(self.env.agents)
             observations = {agent: value for agent, value in observations.items() if agent in here}
-        return [_batch(rows.raw_observations, rows.agents, observations) for rows in self._driver.groups]
+        return tuple([_batch(part.raw_observations, part.agents, observations) for part in self._parts])
 
-    def _by_agent(self, shown: list[Tree], observations: ByAgent, present: list[Any]) -> ByAgent:
+    def _by_agent(self, shown: Batches, observations: ByAgent, present: list[Any]) -> ByAgent:
         """Entries for agents that have left are dropped. Others, such as "common", are not ours to change."""
         seen = dict(observations)
-        for place, rows in enumerate(self._driver.groups):
-            seen.update(zip(rows.agents, rows.observations.rows(shown[place], rows.count), strict=True))
+        for part, batch in zip(self._parts, shown, strict=True):
+            seen.update(zip(part.agents, part.observations.rows(batch, part.count), strict=True))
         if len(present) == len(observations) == len(seen) == len(self._everyone):
             return seen
         kept = set(present)

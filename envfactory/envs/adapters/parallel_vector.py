@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envfactory.arrays import NamedArrays, Tree
+from envfactory.arrays import HOST, Arrays, Tree
 from envfactory.config.settings import Config
+from envfactory.envs.adapters import agents_step
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
 from envfactory.envs.backends.agents import INFOS, LAST_STATE, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
 from envfactory.envs.record import Recorder
 from envfactory.errors import DataError, WorkerError
-from envfactory.pipeline.driver import Boundaries, Ended
+from envfactory.pipeline import step
+from envfactory.pipeline.lineup import ADAPTER
 from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.step import Batches, Ended
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import dict_space
 
@@ -33,24 +36,23 @@ class MultiAgentVectorEnv(VectorAdapter):
             dict_space({agent: plan.group_of(agent).observation_space for agent in agents}),
             dict_space({agent: plan.group_of(agent).action_space for agent in agents}),
         )
-        self._groups, by_row, count = self._driver.groups, self._driver.layout.agents, self._count
-        self._places = {agent: agents.index(agent) for agent in by_row}
-        self._spans = {agent: slice(by_row.index(agent) * count, (by_row.index(agent) + 1) * count) for agent in agents}
+        self._parts, count = self._runner.lineup.parts, self._count
+        rows = {agent: row for row, agent in enumerate(self._runner.lineup.agents)}
+        self._places = {agent: plan.places[agent] for agent in rows}
+        self._spans = {agent: slice(rows[agent] * count, (rows[agent] + 1) * count) for agent in agents}
         self._tuples = nest_of(env.single_observation_space)
-        self._active = np.zeros(len(agents) * count, bool)  # rows that have an observation
+        self._kept = self._runner.state[ADAPTER] = {"active": np.zeros(len(agents) * count, bool)}  # has an observation
         self.state_space = plan.state.observation_space if plan.state else plan.blueprint.state_space
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[ByAgent, ByAgent]:
         observations, info, envs = self._reset_envs(seed, options)
-        self._start(observations, info[REPORT], envs)
+        shown = self._start(observations, info[REPORT], envs)
         self._ready = True
-        return self._by_agent(self._shown), self._infos(info, observations)
+        return self._by_agent(shown), self._infos(info, observations)
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        self._require_ready()
-        playing = self._playing_rows()
-        filler = ~np.asarray(playing.reshape(-1, self._count).any(axis=0))
-        self._refuse_ended(filler)
+        self._require_steppable()
+        playing, filler = ~self._episodes["over"], self._envs_over()
         sent = self._act(actions, playing)
         self._ready = False
         try:
@@ -61,27 +63,23 @@ class MultiAgentVectorEnv(VectorAdapter):
         restarts = self._autoreset == "same_step" and over.any()
         last, report = self._with_finals(observations, info, over) if restarts else (observations, info[REPORT])
 
-        self._active, staying = self._line(report, OBSERVED) != 0, self._line(report, STAYING) != 0
-        first = ~playing & (self._active | staying)
-        ending = (playing | first) & ~staying
-        boundaries = Boundaries(
-            first, ending if ending.any() else None, absent=~(playing | first), waiting=first, unseen=~self._active
-        )
-        columns = self._info_columns(info, over if restarts else None)
-        self._shown[:], rewards, ended = self._driver.step(
-            self._raw(last), self._line(report, REWARD), boundaries, columns
-        )
-        self._advance_state(last, first=filler)
+        seen, staying = self._line(report, OBSERVED) != 0, self._line(report, STAYING) != 0
+        first = ~playing & (seen | staying)
+        given = self._raw(last), self._line(report, REWARD), self._info_columns(info, over if restarts else None)
+        shown, rewards = self._runner.run(agents_step.observe, *given, first, ~(playing | first), seen)
+        self._kept["active"], ending = seen, (playing | first) & ~staying
+        ended = Ended(*self._runner.run(step.end, ending, np.zeros_like(ending))) if ending.any() else None
+        self._show_state(last, filler, np.ones_like(filler))
 
         final: ByAgent = {"filler": filler, "_filler": filler.copy()}
         if restarts:
-            final |= {"final_obs": self._by_agent(self._shown), "_final_obs": over.copy()}
+            final |= {"final_obs": self._by_agent(shown), "_final_obs": over.copy()}
             final |= {"final_info": self._infos(info["final_info"], last, ended), "_final_info": over.copy()}
-            if self._state_driver:
+            if self._state_runner:
                 final |= {"final_state": self.state(), "_final_state": over.copy()}
-            elif LAST_STATE in (ending := info["final_info"]):
-                final |= {"final_state": ending[LAST_STATE], "_final_state": ending[f"_{LAST_STATE}"]}
-            self._start(observations, info[REPORT], over)
+            elif LAST_STATE in (theirs := info["final_info"]):
+                final |= {"final_state": theirs[LAST_STATE], "_final_state": theirs[f"_{LAST_STATE}"]}
+            shown = self._start(observations, info[REPORT], over)
         infos = self._infos(info, observations, ended) | final
         if ended and self._recorder:
             self._record(self._recorder, infos, ended)
@@ -89,18 +87,17 @@ class MultiAgentVectorEnv(VectorAdapter):
             infos[agent]["raw_reward"] = report[:, REWARD, place].copy()
         terminations, truncations = (self._split(self._line(report, line) != 0) for line in (TERMINATED, TRUNCATED))
         self._ready = True
-        return self._by_agent(self._shown), self._split(rewards), terminations, truncations, infos
+        return self._by_agent(shown), self._split(rewards), terminations, truncations, infos
 
     def playing(self) -> dict[Any, np.ndarray]:
         """In which envs each agent's next action counts."""
-        return self._split(self._playing_rows())
+        return self._split(~self._episodes["over"])
 
     def state(self) -> Tree:
         """The global state of each env, after `state_filters`."""
         self._require_reset()
-        if (driver := self._state_driver) and driver.shown:
-            nest = driver.groups[0].observations
-            return nest.export(nest.copy(driver.shown[0]))
+        if runner := self._state_runner:
+            return runner.lineup.parts[0].observations.export(runner.shown())
         if self.state_space is None:
             return np.array(self.call("state"))
         return nest_of(self.state_space).read_rows(self.call("state"))
@@ -110,47 +107,30 @@ class MultiAgentVectorEnv(VectorAdapter):
         restarted = np.tile(infos.get("_final_info", np.zeros(self._count, bool)), len(self._spans))
         for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info", {}))):
             for agent, span in self._spans.items() if rows.any() else ():
-                own = Ended(rows, ended.returns, ended.lengths).part(span)
-                recorder.add_batch(agent, source[agent], own, self._driver.layout.library, moment)
-
-    def _playing_rows(self) -> np.ndarray:
-        over = self._episodes.over
-        return np.ones_like(self._active) if over is None else ~over
+                recorder.add_batch(agent, source[agent], _part(ended._replace(rows=rows), span), moment)
 
     def _act(self, actions: ByAgent, playing: np.ndarray) -> tuple[Tree, ...]:
         if missing := [agent for agent, span in self._spans.items() if agent not in actions and playing[span].any()]:
             raise DataError(f"there is no action for {missing[0]}, which is present")
         batches, count = [], self._count
-        for rows in self._groups:
-            nest = rows.actions
-            parts = [
-                nest.read(actions[agent], count) if agent in actions else nest.zeros(count) for agent in rows.agents
-            ]
-            batches.append(nest.concatenate(parts))
-        self._ready = self._actions_can_be_retried
-        pairs = zip(self._groups, batches, strict=True)
-        sent = [self._driver.act(rows, batch, playing[rows.span]) for rows, batch in pairs]
-        return tuple(self._by_agent(sent, "raw_actions").values())
+        for part in self._parts:
+            nest = part.actions
+            each = [nest.read(actions[one], count) if one in actions else nest.zeros(count) for one in part.agents]
+            batches.append(nest.concatenate(each))
+        return tuple(self._by_agent(self._runner.run(step.act, tuple(batches), playing), "raw_actions").values())
 
-    def _start(self, observations: Tree, report: np.ndarray, envs: np.ndarray) -> None:
+    def _start(self, observations: Tree, report: np.ndarray, envs: np.ndarray) -> Batches:
         resetting, seen = np.tile(envs, len(self._places)), self._line(report, OBSERVED) != 0
-        self._episodes.abandon(resetting)
         first = resetting & (seen | (self._line(report, STAYING) != 0))
-        started = self._driver.start(self._raw(observations), first, unseen=~seen)
-        for place, rows in enumerate(self._groups):
-            self._shown[place] = self._replaced(
-                rows.observations, self._shown[place], resetting[rows.span], started[place]
-            )
-        self._active = np.where(resetting, seen, self._active)
-        if (driver := self._state_driver) and driver.shown:
-            rows = driver.groups[0]
-            [state] = driver.start([rows.raw_observations.read(observations[-1], self._count)], envs)
-            driver.shown = [self._replaced(rows.observations, driver.shown[0], envs, state)]
+        shown = self._runner.run(agents_step.start, self._raw(observations), resetting, first, seen)
+        self._kept["active"] = np.where(resetting, seen, self._kept["active"])
+        self._show_state(observations, envs, envs)
+        return shown
 
-    def _advance_state(self, observations: Tree, first: np.ndarray) -> None:
-        if driver := self._state_driver:
-            raw = driver.groups[0].raw_observations.read(observations[-1], self._count)
-            driver.shown = driver.step([raw], np.zeros(self._count), Boundaries(first))[0]
+    def _show_state(self, observations: Tree, first: np.ndarray, seen: np.ndarray) -> None:
+        if runner := self._state_runner:
+            raw = runner.lineup.parts[0].raw_observations.read(observations[-1], self._count)
+            runner.run(agents_step.show_state, raw, first, seen)
 
     def _with_finals(self, observations: Tree, info: ByAgent, over: np.ndarray) -> tuple[Tree, np.ndarray]:
         """The step as it was before the envs that ended were reset."""
@@ -163,33 +143,31 @@ class MultiAgentVectorEnv(VectorAdapter):
         """One line of the envs' reports, by row."""
         return report[:, line, [*self._places.values()]].T.flatten()
 
-    def _raw(self, observations: Tree) -> list[Tree]:
-        return [
-            rows.raw_observations.concatenate(
-                [rows.raw_observations.read(observations[self._places[agent]], self._count) for agent in rows.agents]
+    def _raw(self, observations: Tree) -> Batches:
+        return tuple(
+            part.raw_observations.concatenate(
+                [part.raw_observations.read(observations[self._places[agent]], self._count) for agent in part.agents]
             )
-            for rows in self._groups
-        ]
+            for part in self._parts
+        )
 
     def _split(self, values: np.ndarray) -> dict[Any, np.ndarray]:
         return {agent: values[span].copy() for agent, span in self._spans.items()}
 
-    def _by_agent(self, batches: list[Tree], kind: str = "observations") -> ByAgent:
+    def _by_agent(self, batches: Batches, kind: str = "observations") -> ByAgent:
         """Copies. `kind` names the nest of a group's rows that the batches are of."""
         found, count = {}, self._count
-        for rows, batch in zip(self._groups, batches, strict=True):
-            nest = getattr(rows, kind)
-            for place, agent in enumerate(rows.agents):
+        for part, batch in zip(self._parts, batches, strict=True):
+            nest = getattr(part, kind)
+            for place, agent in enumerate(part.agents):
                 found[agent] = nest.export(nest.copy(nest.take(batch, slice(place * count, (place + 1) * count))))
         return {agent: found[agent] for agent in self.possible_agents}
 
-    def _info_columns(self, info: ByAgent, restarted: np.ndarray | None) -> NamedArrays:
+    def _info_columns(self, info: ByAgent, restarted: np.ndarray | None) -> Arrays:
         if not self._info_keys:
             return {}
-        library, by_agent = self._driver.layout.library, info.get(INFOS, {})
-        each = [
-            batched_info_columns(library, by_agent.get(one, {}), self._info_keys, self._count) for one in self._places
-        ]
+        by_agent = info.get(INFOS, {})
+        each = [batched_info_columns(HOST, by_agent.get(one, {}), self._info_keys, self._count) for one in self._places]
         columns = each[0] | {key: np.concatenate([one[key] for one in each]) for key in self._info_keys}
         if restarted is not None:
             final, rows = self._info_columns(info["final_info"], None), np.tile(restarted, len(self._places))
@@ -200,16 +178,20 @@ class MultiAgentVectorEnv(VectorAdapter):
         given, masks = info.get(INFOS, {}), {f"_{agent}" for agent in self._spans}
         infos = {agent: dict(given.get(agent, {})) for agent in self.possible_agents}
         infos |= {key: value for key, value in given.items() if key not in infos and key not in masks}
-        for rows in self._groups:
-            for agent in rows.agents:
-                rows.group.mask_moves(infos[agent], (self._count,))
+        for part in self._parts:
+            for agent in part.agents:
+                part.group.mask_moves(infos[agent], (self._count,))
         for agent, span in self._spans.items():
             if ended and ended.rows[span].any():
-                self._report_episodes(infos[agent], ended.part(span))
+                self._report_episodes(infos[agent], _part(ended, span))
         if self._raw_info:
             for agent, raw in self._by_agent(self._raw(observations), "raw_observations").items():
                 infos[agent]["raw_obs"] = raw
-            if driver := self._state_driver:
-                nest = driver.groups[0].raw_observations
+            if runner := self._state_runner:
+                nest = runner.lineup.parts[0].raw_observations
                 infos["raw_state"] = nest.export(nest.copy(nest.read(observations[-1], self._count)))
-        return infos | {"active": self._split(self._active)}
+        return infos | {"active": self._split(self._kept["active"])}
+
+
+def _part(ended: Ended, span: slice) -> Ended:
+    return Ended(*(values[span].copy() for values in ended))

@@ -34,7 +34,7 @@ def spec_of(simulator: EnvSpec | None, config: Config, plan: Plan, index: int = 
             "index": index,
             "evaluation": plan.follows,
             "statistics": {bound.path: _as_json(shown[bound.path]) for bound in learnt},
-            "frozen": bool(learnt) and not plan.follows and not any(bound.learning for bound in learnt),
+            "frozen": bool(learnt) and not plan.follows and plan.frozen.issuperset(learnt),
         },
     )
     if config.num_envs is None:

@@ -4,147 +4,180 @@ An agent's stream is what it meets at its own turns: one observation, and the su
 """
 
 import copy
-import dataclasses
 from collections.abc import Hashable
+from functools import cached_property
 from time import time_ns
+from typing import Any
 
 import numpy as np
 from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from envfactory.arrays import Tree
+from envfactory.arrays import Array, Arrays, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
 from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators.answers import read_reward
 from envfactory.errors import ConfigError
-from envfactory.pipeline.driver import Boundaries, Driver
-from envfactory.pipeline.hand import info_columns
+from envfactory.pipeline import hand, step
+from envfactory.pipeline.lineup import ADAPTER, Lineup, State, repeated
 from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.row_layout import RowLayout
+
+# Where one agent stands between two of its moves.
+_SEAT = {
+    "started": np.array(False),
+    "moved": np.array(False),  # and the move's reward has not yet gone through the stages
+    "taken": np.array(0.0),  # of its raw reward, what has gone through
+    "given": np.array(0.0),  # what that became
+    "earned": np.array(0.0),  # what it would have been given, if its turn came now
+    "reward": np.array(0.0),  # of that, what the last turn brought
+    "recorded": np.array(False),  # a finished agent may wait several steps for its last turn
+    "sees": np.array(False),  # its last observation was not None
+}
+Due = tuple[Array, Arrays, Array, Array]  # a raw reward, its info, and whether its row is first, and waiting
 
 
-@dataclasses.dataclass
-class _Seat:
-    """Where one agent stands between two of its moves."""
+def _pay(lineup: Lineup, state: State, due: Due) -> tuple[State, Array]:
+    rewards, info, first, waiting = due
+    return step.pay(lineup, step.restart(lineup, state, first), step.Step((), rewards, info, first, waiting=waiting))
 
-    started: bool = False
-    moved: bool = False  # and the move's reward has not yet gone through the stages
-    taken: float = 0.0  # of its raw reward, what has gone through
-    given: float = 0.0  # what that became
-    recorded: bool = False  # a finished agent may wait several steps for its last turn
+
+def _would_pay(lineup: Lineup, state: State, due: Due) -> tuple[State, Array]:
+    return state, _pay(lineup, state, due)[1]
+
+
+def _would_show(lineup: Lineup, state: State, observation: Tree, due: Due) -> tuple[State, Tree]:
+    return state, hand.show(lineup, _pay(lineup, state, due)[0], observation)[1]
 
 
 class TurnBasedEnv(AgentsAdapter, BaseWrapper):
     def __init__(self, env: AECEnv, config: Config, plan: Plan) -> None:
         BaseWrapper.__init__(self, env)
-        self._attach(config, plan)
-        layout = self._driver.layout
-        if spanning := [link.bound.path for link in layout.links if link.stage.spans_agents]:
+        self._attach(config, plan, keeps_shown=True)
+        lineup = self._runner.lineup
+        if spanning := [bound.path for bound in lineup.stages if bound.stage.spans_agents]:
             raise ConfigError(f"{spanning[0]} needs agents that move together, and this env is turn-based. Remove it.")
-        self._frozen = RowLayout(plan, {group: group.agents for group in plan.groups})
-        self._frozen.link(layout.library, learn=False)
-        self._places = {
-            agent: (place, row) for place, rows in enumerate(layout.groups) for row, agent in enumerate(rows.agents)
-        }
-        self._alone = {agent: self._mask([agent]) for agent in self._row_agents}
-        self._seats: dict[Hashable, _Seat] = {}
+        self._rows = {agent: row for row, agent in enumerate(lineup.agents)}
+        self._parts = {agent: part for part in lineup.parts for agent in part.agents}
+        self._seats = self._runner.state[ADAPTER] = repeated(_SEAT, lineup.count)
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> None:
         self.env.reset(seed=self._seeds(seed), options=options)
-        self._seats = {}
-        self._cumulative_rewards: dict[Hashable, float] = {}
+        self._clear(slice(None))
         self._advance_state(starting=True)
         self._open_turn()
 
     def step(self, action: Tree) -> None:
         self._require_ready()
         agent = self.env.agent_selection
-        moves = bool(self.env.agents) and not self._is_over(agent)
-        if moves:
-            place, row = self._places[agent]
-            rows = self._driver.groups[place]
-            batch = rows.actions.read_one(action)
-            self._ready = self._actions_can_be_retried
-            action = rows.raw_actions.first(self._driver.act_in_row(rows, batch, row))
+        if moves := bool(self.env.agents) and not self._is_over(agent):
+            part = self._parts[agent]
+            action = part.raw_actions.first(self._runner.of_agent(agent).run(hand.act, part.actions.read_alone(action)))
+        self._ready = False
         self.env.step(action)
-        self._ready, self._cumulative_rewards[agent] = False, 0.0
+        self._clear(row := self._rows[agent])
         if moves:
-            self._seats[agent] = _Seat(started=True, moved=True)
+            self._seats["started"][row] = self._seats["moved"][row] = True
             self._advance_state(starting=False, over=all(map(self._is_over, self.env.agents)))
-        else:
-            self._seats.pop(agent, None)
         self._open_turn()
 
     def observe(self, agent: Hashable) -> Tree:
         """Has no side effect. Out of turn, it is what the agent would see if its turn came now."""
         self._require_reset()
+        part = self._parts[agent]
         if agent == self.env.agent_selection and self.env.agents:
-            return copy.deepcopy(self._observation)
+            sees = self._seats["sees"][self._rows[agent]]
+            return part.observations.first(self._runner.of_agent(agent).shown()) if sees else None
         if (raw := self.env.observe(agent)) is None:
             return None
-        driver = self._look_ahead()
-        self._pay(driver, agent, copy.copy(self._seats.get(agent, _Seat())))
-        return self._observe(driver, agent, raw)
+        given = part.raw_observations.read_alone(raw), self._due(agent, self._raw_reward(agent))
+        return part.observations.first(self._runner.of_agent(agent, learns=False).run(_would_show, *given))
+
+    # These four are worked out when they are first read in a turn, which may be the first after a checkpoint.
+
+    @cached_property
+    def rewards(self) -> dict[Any, float]:
+        return self._of_seats("reward") if self._runner.lineup.rewarding else dict(self.env.rewards)
+
+    @cached_property
+    def _cumulative_rewards(self) -> dict[Any, float]:
+        return self._of_seats("earned") if self._runner.lineup.rewarding else dict(self.env._cumulative_rewards)
+
+    @cached_property
+    def infos(self) -> dict[Any, dict[str, Any]]:
+        env = self.env
+        infos = {key: owned(info) for key, info in env.infos.items() if key in env.agents or key not in self._rows}
+        self._mask_moves(infos)
+        for agent in filter(self._is_paid_now, env.agents):
+            if self._episode_key and self._is_over(agent):
+                add_report(infos[agent], self._episode_key, dict(zip("rl", self._totals(agent), strict=True)))
+            if self._raw_info:
+                infos[agent]["raw_reward"] = self._seats["taken"].item(self._rows[agent])
+        if self._raw_info and env.agents:
+            infos[env.agent_selection]["raw_obs"] = copy.deepcopy(self._raw_observation)
+        return infos
+
+    @cached_property
+    def _raw_observation(self) -> Tree:
+        return self.env.observe(self.env.agent_selection)
+
+    def go_on_from_checkpoint(self) -> None:
+        for name in ("rewards", "_cumulative_rewards", "infos", "_raw_observation"):
+            self.__dict__.pop(name, None)
+
+    def _open_turn(self) -> None:
+        self.go_on_from_checkpoint()
+        env, seats, moment = self.env, self._seats, time_ns() if self._recorder else 0
+        for agent in env.agents:
+            # Those that wait are told what they would get if their turn came now, so that `rewards` is not late.
+            if (now := self._is_paid_now(agent)) or self._runner.lineup.rewarding:
+                row, earned = self._rows[agent], self._pay(agent, now)
+                seats["reward"][row] = earned - seats["earned"][row]
+                seats["earned"][row] += seats["reward"][row]  # to the bit, as PettingZoo's own test adds them up
+            if self._recorder and self._is_over(agent) and not seats["recorded"][self._rows[agent]]:
+                self._recorder.add(agent, env.infos[agent], *self._totals(agent), moment)
+                seats["recorded"][self._rows[agent]] = True
+        if env.agents:
+            agent, raw = env.agent_selection, self._raw_observation
+            seats["sees"][self._rows[agent]] = raw is not None
+            if raw is not None:
+                self._runner.of_agent(agent).run(hand.show, self._parts[agent].raw_observations.read_alone(raw))
+        self._ready = True
+
+    def _pay(self, agent: Hashable, for_good: bool) -> float:
+        """Process what the agent has earned since its last move, and return all of that as the policy gets it."""
+        seats, row, raw = self._seats, self._rows[agent], self._raw_reward(agent)
+        given = seats["given"].item(row)
+        if seats["moved"][row] or raw != seats["taken"][row] or not seats["started"][row]:
+            runner = self._runner.of_agent(agent, learns=for_good)
+            given += runner.run(_pay if for_good else _would_pay, self._due(agent, raw)).item()
+            if for_good:
+                seats["started"][row], seats["moved"][row] = True, False
+                seats["taken"][row], seats["given"][row] = raw, given
+        return given
+
+    def _due(self, agent: Hashable, raw: float) -> Due:
+        seats, own = self._seats, slice(self._rows[agent], self._rows[agent] + 1)
+        info = hand.info_columns([self.env.infos.get(agent, {})], self._info_keys)
+        return raw - seats["taken"][own], info, ~seats["started"][own], ~seats["moved"][own]
+
+    def _raw_reward(self, agent: Hashable) -> float:
+        return read_reward(self.env._cumulative_rewards.get(agent, 0.0))
 
     def _is_over(self, agent: Hashable) -> bool:
         return self.env.terminations[agent] or self.env.truncations[agent]
 
-    def _look_ahead(self) -> Driver:
-        return Driver(self._frozen, copy.deepcopy(self._driver.state))
+    def _is_paid_now(self, agent: Hashable) -> bool:
+        """A finished agent is paid at once, though it may wait several steps for its last turn."""
+        return self._is_over(agent) or agent == self.env.agent_selection
 
-    def _open_turn(self) -> None:
-        env, earned, moment = self.env, {}, time_ns() if self._recorder else 0
-        self.infos = {
-            key: owned(info) for key, info in env.infos.items() if key in env.agents or key not in self._alone
-        }
-        self._mask_moves(self.infos)
-        for agent in env.agents:
-            seat = self._seats.setdefault(agent, _Seat())
-            # A finished agent is paid at once, though it may wait several steps for its last turn.
-            if self._is_over(agent) or agent == env.agent_selection:
-                earned[agent] = self._pay(self._driver, agent, seat)
-                self._report(agent, seat, moment)
-            elif self._driver.layout.rewarding:  # what it would get if its turn came now, so that `rewards` is not late
-                earned[agent] = self._pay(self._look_ahead(), agent, copy.copy(seat))
-        if self._driver.layout.rewarding:
-            before = {agent: self._cumulative_rewards.get(agent, 0.0) for agent in env.agents}
-            self.rewards = {agent: earned[agent] - before[agent] for agent in env.agents}
-            self._cumulative_rewards = {agent: before[agent] + self.rewards[agent] for agent in env.agents}
-        else:
-            self.rewards, self._cumulative_rewards = dict(env.rewards), dict(env._cumulative_rewards)
-        if env.agents:
-            raw = env.observe(env.agent_selection)
-            self._observation = None if raw is None else self._observe(self._driver, env.agent_selection, raw)
-            if self._raw_info:
-                self.infos[env.agent_selection]["raw_obs"] = copy.deepcopy(raw)
-        self._ready = True
+    def _totals(self, agent: Hashable) -> tuple[float, int]:
+        return self._episodes["returns"].item(self._rows[agent]), self._episodes["lengths"].item(self._rows[agent])
 
-    def _pay(self, driver: Driver, agent: Hashable, seat: _Seat) -> float:
-        """Process what the agent has earned since its last move, and return all of that as the policy gets it."""
-        raw, row = read_reward(self.env._cumulative_rewards.get(agent, 0.0)), self._alone[agent]
-        if seat.moved or raw != seat.taken or not seat.started:
-            boundaries = Boundaries(None if seat.started else row, absent=~row, waiting=None if seat.moved else row)
-            columns = info_columns([self.env.infos.get(one, {}) for one in self._row_agents], self._info_keys)
-            paid, _ = driver.pay(np.where(row, raw - seat.taken, 0.0), boundaries, columns)
-            seat.started, seat.moved, seat.taken, seat.given = True, False, raw, seat.given + paid[row].item()
-        return seat.given
+    def _of_seats(self, name: str) -> dict[Any, float]:
+        return {agent: self._seats[name].item(self._rows[agent]) for agent in self.env.agents}
 
-    def _report(self, agent: Hashable, seat: _Seat, moment: int) -> None:
-        if self._is_over(agent):
-            row, episodes = self._alone[agent], self._episodes
-            earned, length = episodes.returns[row].item(), episodes.lengths[row].item()
-            if self._recorder and not seat.recorded:
-                self._recorder.add(agent, self.infos[agent], earned, length, moment)
-                seat.recorded = True
-            if self._episode_key:
-                add_report(self.infos[agent], self._episode_key, {"r": earned, "l": length})
-        if self._raw_info:
-            self.infos[agent]["raw_reward"] = seat.taken
-
-    def _observe(self, driver: Driver, agent: Hashable, raw: Tree) -> Tree:
-        place, row = self._places[agent]
-        rows = driver.groups[place]
-        shown = rows.observing.run(rows.raw_observations.read_one(raw), driver.state, index=np.array([row]))
-        return rows.observations.first(shown)
+    def _clear(self, rows: int | slice) -> None:
+        for array in self._seats.values():
+            array[rows] = 0

@@ -1,6 +1,8 @@
 """What the single-agent and the multi-agent vector adapters share."""
 
+import contextlib
 import math
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -9,18 +11,19 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.config.settings import Config
+from envfactory.envs import wrapper_state
 from envfactory.envs.adapters.base import Adapter, Seeds
 from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.adapters.specs import spec_of
-from envfactory.envs.backends.base import autoreset_mode
+from envfactory.envs.backends.base import BlockVectorEnv, autoreset_mode
+from envfactory.envs.backends.native.pooled import PooledEnv
 from envfactory.envs.backends.workers.ahead import AfterStagesAhead, stages_ahead
-from envfactory.envs.simulators.batched import on_host
-from envfactory.errors import DataError
-from envfactory.pipeline.driver import Ended
+from envfactory.envs.simulators.batched import Batched, on_host
+from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline.plan import Plan
-from envfactory.spaces.nest import Nest
+from envfactory.pipeline.step import Ended
 from envfactory.spaces.structure import Space
 
 
@@ -29,15 +32,14 @@ class VectorAdapter(Adapter, VectorWrapper):
         self, env: VectorEnv, config: Config, plan: Plan, observation_space: Space, action_space: Space
     ) -> None:
         VectorWrapper.__init__(self, env)
-        self._attach(config, plan)
-        for rows in self._driver.groups if isinstance(env, AfterStagesAhead) else ():
-            if stages := stages_ahead(rows.group):
-                self._driver.layout.start_after(rows, stages)
-        self._autoreset, self.autoreset_mode = config.autoreset, autoreset_mode(config)
         self.resets_partly: bool = getattr(env, "resets_partly", True)
+        # A reset of some envs shows the others as they were.
+        keeps_shown = self.resets_partly or plan.same_step or isinstance(env, Batched)
+        ahead = {group: stages_ahead(group) for group in plan.groups} if isinstance(env, AfterStagesAhead) else None
+        self._attach(config, plan, keeps_shown, ahead)
+        self._autoreset, self.autoreset_mode = config.autoreset, autoreset_mode(config)
         self.single_observation_space, self.single_action_space = observation_space, action_space
-        # Our own copy of the last observations, which a partial reset repeats.
-        self._shown = self._driver.shown = [rows.observations.zeros(rows.count) for rows in self._driver.groups]
+        self._backend = None if isinstance(env, Batched) else env.unwrapped
 
     # Made on first use: a batched Box holds bounds for every env, which for many images is gigabytes.
     @property
@@ -62,7 +64,7 @@ class VectorAdapter(Adapter, VectorWrapper):
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
-        return spec_of(self._simulator_spec, self._config, self._driver.layout.plan)
+        return spec_of(self._simulator_spec, self._config, self._plan)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute of each."""
@@ -92,35 +94,49 @@ class VectorAdapter(Adapter, VectorWrapper):
     def _mask_for_env(self, mask: np.ndarray) -> Array:
         return mask.copy()
 
-    def _refuse_ended(self, over: Array) -> None:
-        """With autoreset disabled, the envs that are `over` can't be stepped."""
-        library = self._driver.layout.library
-        if self._autoreset == "disabled" and library.any(over):
+    def wrappers_memory(self) -> dict[str, np.ndarray]:
+        if isinstance(backend := self._backend, BlockVectorEnv) and not backend.closed:
+            with contextlib.suppress(WorkerError):  # its envs are gone, and what is left is worth saving
+                each = enumerate(backend.apply(wrapper_state.take))
+                return {f"{env}/{key}": array for env, memory in each for key, array in memory.items()}
+        return {}
+
+    def recall_wrappers(self, memory: dict[str, np.ndarray]) -> None:
+        by_env: dict[int, dict[str, np.ndarray]] = {}
+        for flat, array in memory.items():
+            env, _, key = flat.partition("/")
+            by_env.setdefault(int(env), {})[key] = np.asarray(array)
+        for index, arrays in by_env.items() if isinstance(self._backend, BlockVectorEnv) else ():
+            self._backend.apply(partial(wrapper_state.put_back, arrays=arrays), [index])  # type: ignore[union-attr]
+
+    def go_on_from_checkpoint(self) -> None:
+        if self._autoreset == "next_step" and isinstance(self._backend, BlockVectorEnv | PooledEnv):
+            self._backend.expect_resets(self._envs_over())
+
+    def _envs_over(self) -> np.ndarray:
+        return np.asarray(self._runner.over().reshape(-1, self._count).all(axis=0))
+
+    def _require_steppable(self) -> None:
+        self._require_ready()
+        if self._autoreset == "disabled" and (over := self._envs_over()).any():
             raise gym.error.ResetNeeded(
-                f"The episodes of envs {np.flatnonzero(library.to_numpy(over)).tolist()} are over and autoreset is "
+                f"The episodes of envs {np.flatnonzero(over).tolist()} are over and autoreset is "
                 'disabled. Call reset(options={"reset_mask": terminated | truncated}) first.'
             )
-
-    def _replaced(self, nest: Nest, batch: Tree, rows: Array, new: Tree) -> Tree:
-        """A copy of `batch` in which these rows are those of `new`."""
-        library = self._driver.layout.library
-        pairs = zip(nest.split(new), nest.split(batch), strict=True)
-        return nest.join([library.where(rows, chosen, otherwise) for chosen, otherwise in pairs])
 
     def _report_episodes(self, info: dict[str, Any], ended: Ended) -> None:
         """In the layout of Gymnasium's vector envs."""
         if self._episode_key:
-            library = self._driver.layout.library
-            rows = library.copy(ended.rows)
+            library, rows = self._runner.lineup.library, ended.rows
             key = add_report(info, self._episode_key, {"r": ended.returns, "l": ended.lengths, "_r": rows, "_l": rows})
             info[f"_{key}"] = rows | library.xp.asarray(info[f"_{key}"]) if f"_{key}" in info else rows
 
 
-def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> NamedArrays:
+def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> Arrays:
     """`info_columns`, for an info that has an array over the envs under each key."""
     if not keys:
         return {}
-    columns: NamedArrays = {key: None for key in info if not str(key).startswith("_")}
+    columns: Arrays = {key: None for key in info if not str(key).startswith("_")}
     unknown = library.constant(np.full(count, np.nan))
     for key in keys:
         values: Array = info.get(key, unknown)

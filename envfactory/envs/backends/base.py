@@ -79,6 +79,10 @@ class BlockVectorEnv(VectorEnv):
         )
         return self._observations.export(self._outputs.observations), batch(columns, self.num_envs)
 
+    def expect_resets(self, envs: np.ndarray) -> None:
+        """Under `next_step`, the next step resets these envs and no others."""
+        self._outputs.terminated[:], self._outputs.truncated[:] = envs, False
+
     def _stepped(self, columns: Sequence[Columns]) -> Any:
         observations, rewards, terminated, truncated, _ = self._outputs
         info = batch(columns, self.num_envs)

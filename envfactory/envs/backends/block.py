@@ -43,7 +43,6 @@ class Block:
         self.envs: list[Any] = []
         self._indices, self._layout, self._outputs, self._busy = indices, layout, outputs, busy or [0]
         self._observations, self._actions = nest_of(layout.observation_space), nest_of(layout.action_space, "action")
-        self._waiting: set[int] = set()  # envs whose next step is a reset
 
     def fill(self, make: Callable[[int], gym.Env]) -> None:
         """Make the envs that are still missing."""
@@ -65,7 +64,7 @@ class Block:
                 self._busy[0], row = index, index - self._indices.start
                 observation, info = answers.reset(self.envs[row], seed=seed, options=options)
                 self._write(row, observation)
-                self._waiting.discard(index)
+                self._outputs.terminated[row] = self._outputs.truncated[row] = False
                 infos[index] = info
         except Exception as error:
             self._blame(error)
@@ -74,9 +73,11 @@ class Block:
     def step(self, actions: Any) -> Columns:
         """The envs may keep their rows of `actions`."""
         observations, all_rewards, all_terminated, all_truncated, _ = self._outputs
-        space, waiting, busy, start = self._layout.observation_space, self._waiting, self._busy, self._indices.start
+        space, busy, start = self._layout.observation_space, self._busy, self._indices.start
         dtype, shape = (observations.dtype, space.shape) if is_array(space) else (None, None)
         rewards, infos = [], {}
+        # Under `next_step`, the flags of the last step say which envs this one resets.
+        waiting = ((all_terminated | all_truncated) & (self._layout.autoreset is AutoresetMode.NEXT_STEP)).tolist()
         all_terminated.fill(False)
         all_truncated.fill(False)
         try:
@@ -84,9 +85,8 @@ class Block:
                 self._indices, self.envs, self._actions.rows(actions, len(self.envs)), strict=True
             ):
                 busy[0], row = index, index - start
-                if index in waiting:
+                if waiting[row]:
                     (observation, info), reward = answers.reset(env), 0.0
-                    waiting.remove(index)
                 else:
                     observation, reward, terminated, truncated, info = env.step(action)
                     reward, info = read_reward(reward), {**info} if type(info) is dict else read_info(info)
@@ -106,8 +106,6 @@ class Block:
         return gather(infos)
 
     def _end_episode(self, index: int, env: Any, observation: Any, info: dict) -> tuple[Any, dict]:
-        if self._layout.autoreset is AutoresetMode.NEXT_STEP:
-            self._waiting.add(index)
         if self._layout.autoreset is not AutoresetMode.SAME_STEP:
             return observation, info
         # Copied first, since an env that reuses its buffers overwrites them in `reset`.

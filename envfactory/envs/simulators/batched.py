@@ -13,7 +13,8 @@ from envfactory.envs.simulators.layers import layers
 from envfactory.errors import ConfigError, DataError
 
 FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's and ManiSkill's
-_ENDING_KEYS = frozenset(mark + key for key in (*FINAL_KEYS, "final_info") for mark in ("", "_"))
+# Some simulators leave these in `info` long after an episode's end, or give them in every step.
+ENDING_KEYS = frozenset(mark + key for key in (*FINAL_KEYS, "final_info") for mark in ("", "_"))
 # The words for the envs that a reset is of: Gymnasium's option, ManiSkill's, and Isaac Lab's and mjlab's argument.
 _MASK, _ENV_IDX, _ENV_IDS = "reset_mask", "env_idx", "env_ids"
 
@@ -74,11 +75,11 @@ class Batched(VectorEnv):
         if self._word:
             named = {word: options.pop(word) for word in (_ENV_IDX, _ENV_IDS) if word in options}
             if mask is not None and self._word not in named:
-                named[self._word] = mask if self._word == _MASK else Library.of(mask, live=True).xp.nonzero(mask)[0]
+                named[self._word] = mask if self._word == _MASK else Library.of(mask).xp.nonzero(mask)[0]
             if self._word in named:
                 (arguments if self._word == _ENV_IDS else options)[self._word] = named[self._word]
         observations, info = self.env.reset(seed=self._fitted(seed), options=options or None, **arguments)
-        return observations, without_endings(info)
+        return observations, {key: value for key, value in info.items() if key not in ENDING_KEYS}
 
     def _fitted(self, seed: Any) -> Any:
         """In 31 bits, even once the simulator has added the index of an env to it."""
@@ -102,11 +103,6 @@ class Batched(VectorEnv):
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
         return getattr(self.env, name)
-
-
-def without_endings(info: dict[str, Any]) -> dict[str, Any]:
-    """Some simulators leave an episode's last observations in `info` long after it, or give them in every step."""
-    return {key: value for key, value in info.items() if key not in _ENDING_KEYS}
 
 
 def on_host(values: Any) -> np.ndarray:

@@ -8,13 +8,13 @@ import onnx
 import onnxruntime
 from gymnasium import spaces
 
-from envfactory.arrays import NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Tree
 from envfactory.errors import ConfigError
-from envfactory.pipeline.chain import RANDOM
-from envfactory.pipeline.driver import Boundaries, Driver
+from envfactory.pipeline import step
 from envfactory.pipeline.export.graphs import named_leaves
 from envfactory.pipeline.export.policy import Policy
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline.lineup import RANDOM, Lineup, State
+from envfactory.pipeline.runner import Runner
 from envfactory.spaces.nest import Nest
 from envfactory.spaces.structure import is_array
 from envfactory.stages.user import UserStage
@@ -30,7 +30,7 @@ def session_of(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def check(name: str, model: onnx.ModelProto, live: RowLayout, policy: Policy | None = None) -> None:
+def check(name: str, model: onnx.ModelProto, live: Lineup, policy: Policy | None = None) -> None:
     """Raises `ConfigError` if the graph does not run, or gives other numbers than `live` does."""
     try:
         problem = _compare(model, live, policy)
@@ -39,8 +39,8 @@ def check(name: str, model: onnx.ModelProto, live: RowLayout, policy: Policy | N
             raise
         problem = f"does not run in onnxruntime ({error})"
     if problem:
-        suspects = [link for link in live.links if isinstance(link.stage, UserStage)] or live.links
-        blamed = "the policy" if policy else " or ".join(dict.fromkeys(link.bound.spec.path for link in suspects))
+        suspects = [bound for bound in live.stages if isinstance(bound.stage, UserStage)] or live.stages
+        blamed = "the policy" if policy else " or ".join(dict.fromkeys(bound.spec.path for bound in suspects))
         raise ConfigError(
             f"{name} {problem}, so nothing was written. The cause is in {blamed}. "
             "It must depend on nothing but its arguments, and use only operators that onnxruntime has."
@@ -49,40 +49,44 @@ def check(name: str, model: onnx.ModelProto, live: RowLayout, policy: Policy | N
         )
 
 
-def _compare(model: onnx.ModelProto, live: RowLayout, policy: Policy | None) -> str | None:
-    session, driver, rows, count = session_of(model), Driver(live), live.groups[0], live.count
-    live.seed(driver.state, range(count))  # so that an export passes or fails every time
+def _compare(model: onnx.ModelProto, live: Lineup, policy: Policy | None) -> str | None:
+    session, runner, part, count = session_of(model), Runner(live), live.parts[0], live.count
+    runner.seed(range(count))  # so that an export passes or fails every time
     wanted, given = [one.name for one in session.get_inputs()], [one.name for one in session.get_outputs()]
     state = {
         f"state.{key}.{name}": array.copy() if key.endswith(RANDOM) else np.zeros_like(array)
-        for key, arrays in driver.state.items()
+        for key, arrays in runner.own_state().items()
         for name, array in arrays.items()
     }
-    random, observe = np.random.default_rng(0), _sampler(rows.raw_observations, count)
-    choose = _sampler(rows.actions, count)
+    random, observe = np.random.default_rng(0), _sampler(part.raw_observations, count)
+    choose = _sampler(part.actions, count)
     last = choose(None)
     if policy:
-        choose = _playing(policy, rows.actions, count)
-    longest = max((link.stage.memory() for link in live.links if link.stage.memory() < np.inf), default=0)
+        choose = _playing(policy, part.actions, count)
+    longest = max((bound.stage.memory() for bound in live.stages if bound.stage.memory() < np.inf), default=0)
     steps = int(min(_STEPS + 2 * longest, _MOST_STEPS))
-    for step in range(steps):
+    for time in range(steps):
         # The first row has one long episode and a short one. The others end at random.
-        first = np.append(step in (0, steps - 3), random.random(count - 1) < (0.25 if step else 1))
+        first = np.append(time in (0, steps - 3), random.random(count - 1) < (0.25 if time else 1))
         raw, reward = observe(None), random.normal(size=count).astype(np.float32)
-        [shown], _, _ = driver.step([raw], reward.astype(np.float64), Boundaries(first))
+        (shown,), _ = runner.run(_observe, raw, reward.astype(np.float64), first)
         action = choose(shown)
-        feed = state | {"first": first, "last_reward": reward} | named_leaves("observation", rows.raw_observations, raw)
-        feed |= named_leaves("last_action", rows.actions, last) | named_leaves("policy_action", rows.actions, action)
-        expected = named_leaves("policy_observation", rows.observations, shown)
+        feed = state | {"first": first, "last_reward": reward} | named_leaves("observation", part.raw_observations, raw)
+        feed |= named_leaves("last_action", part.actions, last) | named_leaves("policy_action", part.actions, action)
+        expected = named_leaves("policy_observation", part.observations, shown)
         if "policy_observation" not in given[0]:
-            expected = named_leaves("action", rows.raw_actions, driver.act(rows, action))
-        elif rows.keeps_last:
-            driver.act(rows, action)
+            expected = named_leaves("action", part.raw_actions, runner.run(step.act, (action,))[0])
+        elif part.keeps_last:
+            runner.run(step.act, (action,))
         found = dict(zip(given, session.run(None, {name: feed[name] for name in wanted}), strict=True))
         if differing := _first_difference(found, expected, _POLICY_TOLERANCE if policy else _TOLERANCE):
-            return f"gave another {differing} than the live pipeline in step {step} of a sampled episode"
+            return f"gave another {differing} than the live pipeline in step {time} of a sampled episode"
         state, last = {name.removeprefix("next_"): found[name] for name in given}, action
     return None
+
+
+def _observe(lineup: Lineup, state: State, raw: Tree, reward: Array, first: Array) -> tuple[State, Tree]:
+    return step.observe(lineup, state, step.Step((raw,), reward, {}, first))
 
 
 def _sampler(nest: Nest, count: int) -> Callable[[object], Tree]:
@@ -113,7 +117,7 @@ def _playing(policy: Policy, nest: Nest, count: int) -> Callable[[Tree], Tree]:
     return play
 
 
-def _first_difference(found: NamedArrays, expected: Mapping[str, np.ndarray], tolerance: float) -> str | None:
+def _first_difference(found: Arrays, expected: Mapping[str, np.ndarray], tolerance: float) -> str | None:
     for name, right in expected.items():
         relative, absolute = 0.0, float(right.dtype == np.uint8 and right.ndim > 2)  # one gray level
         if right.dtype.kind == "f":

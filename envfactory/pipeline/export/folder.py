@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Hashable
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -13,8 +14,8 @@ from envfactory.pipeline.export import graphs
 from envfactory.pipeline.export.check import check
 from envfactory.pipeline.export.policy import Policy
 from envfactory.pipeline.file import plain
+from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.plan import STATE, Group, Plan, require_samples
-from envfactory.pipeline.row_layout import RowLayout
 from envfactory.spaces.structure import describe
 
 FORMAT, VERSION = "envfactory.onnx", 1
@@ -37,23 +38,19 @@ def export(plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path
 
 
 def _models(plan: Plan, group: Group, agent: Hashable, policy_path: Path | None) -> dict[str, onnx.ModelProto]:
-    def layout(rows: int) -> RowLayout:
-        made = RowLayout(plan, {group: [agent]}, rows, evaluation=True, with_rewards=False)
-        made.link(made.library, learn=False)
-        return made
-
-    require_samples((link.bound for link in layout(1).links), "export", "Train first, or load a saved pipeline.")
-    symbolic = graphs.symbolic(layout(1))
-    models = {"observation.onnx": graphs.observation_graph(symbolic)}
+    running = [bound for bound in (*group.observations, *group.actions) if bound.spec.runs(evaluation=True)]
+    lineup = partial(Lineup, plan, {group: [agent]}, learn=False, only=running)
+    require_samples(running, "export", "Train first, or load a saved pipeline.")
+    models = {"observation.onnx": graphs.observation_graph(one_row := lineup())}
     if group is not plan.state:
-        models["action.onnx"] = graphs.action_graph(symbolic)
+        models["action.onnx"] = graphs.action_graph(one_row)
     for name, model in models.items():
-        check(name, model, layout(_SAMPLED_ROWS))
+        check(name, model, lineup(_SAMPLED_ROWS))
     if policy_path:
         with located(f"the policy {policy_path}"):
-            policy = Policy(policy_path, symbolic.groups[0])
-            models["controller.onnx"] = graphs.controller_graph(symbolic, policy, policy.fixed_rows)
-            check("controller.onnx", models["controller.onnx"], layout(policy.fixed_rows or _SAMPLED_ROWS), policy)
+            policy = Policy(policy_path, one_row.parts[0])
+            models["controller.onnx"] = graphs.controller_graph(one_row, policy, policy.fixed_rows)
+            check("controller.onnx", models["controller.onnx"], lineup(policy.fixed_rows or _SAMPLED_ROWS), policy)
     for model in models.values():
         onnx.helper.set_model_props(model, _metadata(plan, group, agent))
     return models

@@ -6,12 +6,11 @@ import ndonnx
 import numpy as np
 import onnx
 
-from envfactory.arrays import Array, Library, NamedArrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError
-from envfactory.pipeline.chain import LAST, RANDOM, Chain
-from envfactory.pipeline.driver import Boundaries, Driver
-from envfactory.pipeline.functional import current_statistics, pure_layout
-from envfactory.pipeline.row_layout import RowLayout
+from envfactory.pipeline import step
+from envfactory.pipeline.lineup import LAST, RANDOM, STATISTICS, Lineup
+from envfactory.pipeline.plan import BoundStage
 from envfactory.spaces.nest import Nest, nest_of
 from envfactory.spaces.structure import Space, dotted, is_array
 
@@ -21,7 +20,7 @@ SYMBOLIC = Library(ndonnx, live=False)
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def named_leaves(name: str, nest: Nest, batch: Tree) -> NamedArrays:
+def named_leaves(name: str, nest: Nest, batch: Tree) -> Arrays:
     """As a graph names them. A leaf that is not numbers has no place in one."""
     parts = zip(nest.paths, nest.leaves, nest.split(batch), strict=True)
     return {dotted((name, *path)): values for path, leaf, values in parts if is_array(leaf)}
@@ -32,8 +31,8 @@ class Graph:
 
     def __init__(self, rows: int | None = None) -> None:
         self._rows = rows or ROWS
-        self._inputs: NamedArrays = {}
-        self._outputs: NamedArrays = {}
+        self._inputs: Arrays = {}
+        self._outputs: Arrays = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def input(self, name: str, shape: tuple[int, ...], dtype: np.dtype | str) -> Array:
@@ -71,65 +70,64 @@ class Graph:
 
 
 class _StepGraph(Graph):
-    """Some of a step. `chains` are those whose state it takes and gives."""
+    """Some of a step of a lineup of one row, which stands for any number. It takes and gives the state of `stages`."""
 
-    def __init__(self, layout: RowLayout, chains: Iterable[Chain], rows: int | None = None) -> None:
+    def __init__(self, one_row: Lineup, stages: Iterable[BoundStage], rows: int | None = None) -> None:
         super().__init__(rows)
-        self.group = layout.groups[0]
+        self.lineup, self.part = one_row.on(SYMBOLIC), one_row.parts[0]
         self.first = self.input("first", (), "bool")
         self.reward = SYMBOLIC.cast(self.input("last_reward", (), "float32"), "float64")
-        own = {link.key + ending for chain in chains for link in chain.links for ending in ("", RANDOM)}
-        state = {
+        own = {bound.path + ending for bound in stages for ending in ("", RANDOM)}
+        self.state = state = {
             key: {name: self.input(f"state.{key}.{name}", x.shape[1:], x.dtype) for name, x in arrays.items()}
-            for key, arrays in layout.new_state().items()
+            for key, arrays in one_row.new_state().items()
         }
         self.carried = [(key, name) for key in state if key in own for name in state[key]]
         if LAST in state:
             state[LAST]["reward"] = self.reward
-        for key, arrays in current_statistics(layout).items():
-            state[key] = {name: SYMBOLIC.constant(array) for name, array in arrays.items()}
-        self.driver = Driver(layout, state)
+        for statistics, key in one_row.statistics.items():
+            state[key + STATISTICS] = statistics.arrays(statistics.snapshot()[0], SYMBOLIC)
 
     def observe(self) -> Tree:
-        raw = self.inputs("observation", self.group.raw_observations.space)
-        return self.driver.step([raw], self.reward, Boundaries(self.first))[0][0]
+        raw = self.inputs("observation", self.part.raw_observations.space)
+        self.state, ((shown,), _) = step.observe(
+            self.lineup, self.state, step.Step((raw,), self.reward, {}, self.first)
+        )
+        return shown
 
     def act(self, actions: Tree) -> None:
-        self.outputs("action", self.group.raw_actions, self.driver.act(self.group, actions))
+        self.state, (sent,) = step.act(self.lineup, self.state, (actions,))
+        self.outputs("action", self.part.raw_actions, sent)
 
     def finish(self) -> onnx.ModelProto:
         for key, name in self.carried:
-            self.output(f"next_state.{key}.{name}", self.driver.state[key][name], self._shapes[f"state.{key}.{name}"])
+            self.output(f"next_state.{key}.{name}", self.state[key][name], self._shapes[f"state.{key}.{name}"])
         return self.build(kept=[f"state.{key}.{name}" for key, name in self.carried])
 
 
-def symbolic(one_row: RowLayout) -> RowLayout:
-    return pure_layout(one_row, SYMBOLIC, learn=False)
-
-
-def observation_graph(layout: RowLayout) -> onnx.ModelProto:
-    rows = layout.groups[0]
-    graph = _StepGraph(layout, [rows.observing])
-    if rows.keeps_last:
-        actions = rows.actions.split(graph.inputs("last_action", rows.actions.space))
-        graph.driver.state[LAST] |= dict(zip(rows.actions.names, actions, strict=True))
-    graph.outputs("policy_observation", rows.observations, _naming_the_stage(graph.observe))
+def observation_graph(one_row: Lineup) -> onnx.ModelProto:
+    part = one_row.parts[0]
+    graph = _StepGraph(one_row, part.observing)
+    if part.keeps_last:
+        actions = part.actions.split(graph.inputs("last_action", part.actions.space))
+        graph.state[LAST] |= dict(zip(part.actions.names, actions, strict=True))
+    graph.outputs("policy_observation", part.observations, _naming_the_stage(graph.observe))
     return graph.finish()
 
 
-def action_graph(layout: RowLayout) -> onnx.ModelProto:
-    rows = layout.groups[0]
-    graph = _StepGraph(layout, [rows.acting])
-    graph.driver.restart(graph.first)
-    _naming_the_stage(lambda: graph.act(graph.inputs("policy_action", rows.actions.space)))
+def action_graph(one_row: Lineup) -> onnx.ModelProto:
+    part = one_row.parts[0]
+    graph = _StepGraph(one_row, part.acting)
+    graph.state = step.restart(graph.lineup, graph.state, graph.first)
+    _naming_the_stage(lambda: graph.act(graph.inputs("policy_action", part.actions.space)))
     return graph.finish()
 
 
-def controller_graph(layout: RowLayout, policy: Callable[[Tree], Tree], fixed_rows: int | None) -> onnx.ModelProto:
-    rows = layout.groups[0]
-    graph = _StepGraph(layout, [rows.observing, rows.acting], fixed_rows)
-    if any(link.stage.needs_action for link in rows.observing.links):
-        graph.carried += [(LAST, name) for name in rows.actions.names]
+def controller_graph(one_row: Lineup, policy: Callable[[Tree], Tree], fixed_rows: int | None) -> onnx.ModelProto:
+    part = one_row.parts[0]
+    graph = _StepGraph(one_row, part.stages, fixed_rows)
+    if any(bound.stage.needs_action for bound in part.observing):
+        graph.carried += [(LAST, name) for name in part.actions.names]
     graph.act(policy(graph.observe()))
     return graph.finish()
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from envfactory.arrays import Tree
 from envfactory.errors import ConfigError
 from envfactory.pipeline.export.graphs import SYMBOLIC
-from envfactory.pipeline.row_layout import GroupRows
+from envfactory.pipeline.lineup import Part
 from envfactory.spaces.nest import Nest
 from envfactory.spaces.structure import describe, dotted, is_array
 
@@ -33,19 +33,19 @@ class _Port:
 class Policy:
     """A lone input or output is the whole observation or action. Others are matched to leaves by their names' ends."""
 
-    def __init__(self, path: Path, rows: GroupRows) -> None:
+    def __init__(self, path: Path, part: Part) -> None:
         try:
             self.model = onnx.inliner.inline_local_functions(onnx.load(path))
             onnx.checker.check_model(self.model)
         except (OSError, DecodeError, onnx.checker.ValidationError) as error:
             raise ConfigError(f"it can't be read as an ONNX model ({error}). Export the policy again.") from None
-        graph, self._rows = self.model.graph, rows
+        graph, self._part = self.model.graph, part
         weights = {one.name for one in graph.initializer}
         inputs = [_Port(value) for value in graph.input if value.name not in weights]
-        self.inputs = _places_of(inputs, rows.observations)
-        self.outputs = _outputs_for(rows.actions, [_Port(value) for value in graph.output])
+        self.inputs = _places_of(inputs, part.observations)
+        self.outputs = _outputs_for(part.actions, [_Port(value) for value in graph.output])
         for port, place in self.inputs.items():
-            leaf = rows.observations.leaves[place]
+            leaf = part.observations.leaves[place]
             if not _fits(port.shape[1:], leaf.shape) or not port.shape:
                 raise ConfigError(
                     f"its input is {port}, but each row shows {describe(leaf)}. "
@@ -55,7 +55,7 @@ class Policy:
                 raise ConfigError(
                     f"its input is {port}, which would cut the fractions off {describe(leaf)}. Export it for floats."
                 )
-        for port, leaf in zip(self.outputs, rows.actions.leaves, strict=True):
+        for port, leaf in zip(self.outputs, part.actions.leaves, strict=True):
             sized = None in port.shape[1:] or math.prod(port.shape[1:]) == math.prod(leaf.shape)  # type: ignore[arg-type]
             if not sized or (port.dtype.kind == "f" and leaf.dtype.kind != "f"):
                 raise ConfigError(
@@ -66,17 +66,17 @@ class Policy:
 
     def __call__(self, observations: Tree) -> Tree:
         """On symbolic arrays."""
-        given = self._rows.observations.split(observations)
+        given = self._part.observations.split(observations)
         feed = {port.name: SYMBOLIC.cast(given[place], port.dtype.name) for port, place in self.inputs.items()}
         results = spox.inline(self.model)(**{name: array.unwrap_spox() for name, array in feed.items()})
         actions = [
             SYMBOLIC.cast(ndonnx.reshape(ndonnx.asarray(results[port.name]), (-1, *leaf.shape)), leaf.dtype.name)
-            for port, leaf in zip(self.outputs, self._rows.actions.leaves, strict=True)
+            for port, leaf in zip(self.outputs, self._part.actions.leaves, strict=True)
         ]
-        return self._rows.actions.join(actions)
+        return self._part.actions.join(actions)
 
     def feed(self, observations: Tree) -> dict[str, np.ndarray]:
-        given = self._rows.observations.split(observations)
+        given = self._part.observations.split(observations)
         return {port.name: given[place].astype(port.dtype) for port, place in self.inputs.items()}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory import limits
-from envfactory.arrays import Library, Tree
+from envfactory.arrays import TRACED, Tree
+from envfactory.compiler import Compiled
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.spaces.structure import Space, box, dict_space
@@ -106,7 +108,6 @@ class _Pixels(gym.ObservationWrapper):
     def __init__(self, env: gym.Env, shape: tuple[int, ...], keep_state: bool) -> None:
         super().__init__(env)
         self._shape, self._keep_state = (*shape, 3), keep_state
-        self._library = Library()
         self._resizers: dict[tuple[int, ...], Any] = {}  # by the size that is rendered
         self._is_dict = isinstance(env.observation_space, spaces.Dict)
         self.observation_space = self._space(env.observation_space)
@@ -130,8 +131,9 @@ class _Pixels(gym.ObservationWrapper):
         if frame.shape == self._shape:
             return frame
         if frame.shape not in self._resizers:
-            self._resizers[frame.shape] = Resize(shape=self._shape[:2]).plan(box(0, 255, np.uint8, frame.shape))[1]
-        return self._resizers[frame.shape](self._library, frame[None])[0]
+            _, resize = Resize(shape=self._shape[:2]).plan(box(0, 255, np.uint8, frame.shape))
+            self._resizers[frame.shape] = Compiled(partial(resize, TRACED))
+        return self._resizers[frame.shape](frame[None])[0]
 
 
 class _Recorder(Hooks):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory import jit
+from envfactory.compiler import Compiled
 from envfactory.config.settings import Config
 from envfactory.envs.backends.native.base import refusal
 from envfactory.envs.backends.native.pooled import Info
@@ -72,24 +72,16 @@ class EnvPool:
     def _take(self, index: np.ndarray, observations: np.ndarray, info: dict, out: np.ndarray) -> Info:
         if not self._channels_first:
             out[index] = observations.reshape(len(index), *out.shape[1:])
-        elif jit.available():
-            _INTERLEAVE.call(observations.reshape(len(index), 3, -1), index, out.reshape(len(out), -1))
         else:
-            out[index] = np.moveaxis(observations, 1, -1)
+            for env, planes in zip(index, observations, strict=True):
+                out[env] = _interleaved(planes)
         return {key: values for key, values in info.items() if key not in _ITS_OWN_INFO}
 
     def close(self) -> None:
         self.simulator.close()
 
 
-def _interleave(planes: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
-    for place in range(len(index)):
-        red, green, blue, pixels = planes[place, 0], planes[place, 1], planes[place, 2], out[index[place]]
-        for i in range(len(red)):
-            pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2] = red[i], green[i], blue[i]
-
-
-_INTERLEAVE = jit.Kernel(_interleave)
+_interleaved = Compiled(lambda planes: np.transpose(planes, (1, 2, 0)))
 
 
 def atari_envpool(config: Config, rules: AtariRules) -> EnvPool:

@@ -76,6 +76,9 @@ class PooledEnv(OneSimulator, VectorEnv):
             return self._settle(lives)
         return self._observations, self._rewards.copy(), self._terminated.copy(), self._truncated.copy(), self._infos()
 
+    def expect_resets(self, envs: np.ndarray) -> None:
+        self._waiting[:] = envs
+
     def _settle(self, lives: np.ndarray | None) -> Any:
         """The rest of a step in which a life or an episode ends or starts. `lives` are those before it."""
         waiting = self._waiting.nonzero()[0]

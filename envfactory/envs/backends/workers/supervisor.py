@@ -100,7 +100,6 @@ class AsyncEnv(BlockVectorEnv):
         number, flag = spaces.Box(-np.inf, np.inf, (), np.float64), spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
         written = [self.single_observation_space, number, flag, flag]
         if ahead:
-            ahead.load_kernels()
             written.append(ahead.space)
         outputs = SharedBatch(spaces.Tuple(written), self.num_envs, context)
         actions = SharedBatch(self.single_action_space, self.num_envs, context)

@@ -50,7 +50,10 @@ def configure(theirs: AlgorithmConfig, config: Config) -> AlgorithmConfig:
 def _refuse_replay_while_learning(theirs: AlgorithmConfig, plan: Plan) -> None:
     """Its buffers hold what the policy saw, and sum the rewards of several steps as they are sampled."""
     learning = [
-        bound.spec.path for group in plan.groups for bound in group.stages if bound.statistics and bound.learning
+        bound.spec.path
+        for group in plan.groups
+        for bound in group.stages
+        if bound.statistics and bound not in plan.frozen
     ]
     if learning and theirs.get("replay_buffer_config"):
         raise ConfigError(

@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from envfactory.arrays import Tree
-from envfactory.envs.adapters import layout_of, plan_of
+from envfactory.envs.adapters import plan_of, runner_of
 from envfactory.errors import ConfigError
 from envfactory.interop.adapters.sb3.stored import ACTIONS, Cut, Originals
 from envfactory.interop.adapters.sb3.vec_env import Sb3Env
@@ -36,7 +36,7 @@ class Sb3Normalize(VecNormalize):
         self.metadata, self._plan, self.norm_reward = venv.metadata, plan_of(venv), True
         self._observations, self._rewards = venv.observation_cut, venv.reward_cut
         self._nest = self._observations.shown
-        self._actions = Cut(layout_of(venv), ACTIONS)
+        self._actions = Cut(runner_of(venv), ACTIONS)
         self._seen = Originals(self._observations, self.num_envs) if self._observations.after else None
         self._paid = self._rewards.watch() if self._rewards.with_statistics else None
         self._ended: list[tuple[int, Tree]] = []  # rows whose episode the last step ended, and what they showed last
@@ -124,7 +124,7 @@ class Sb3Normalize(VecNormalize):
 
     @property
     def training(self) -> bool:
-        return any(bound.learning for group in self._plan.groups for bound in group.stages)
+        return not self._plan.frozen.issuperset(self._plan.stages)
 
     @training.setter
     def training(self, learn: bool) -> None:

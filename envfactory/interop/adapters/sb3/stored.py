@@ -5,15 +5,15 @@ import math
 
 import numpy as np
 
-from envfactory.arrays import Library, Tree
+from envfactory.arrays import HOST, Tree
 from envfactory.errors import ConfigError
-from envfactory.pipeline.chain import Chain
-from envfactory.pipeline.plan import REWARD_SPACE, BoundStage
-from envfactory.pipeline.row_layout import GroupRows, Look, RowLayout
+from envfactory.pipeline.lineup import Lineup, Look
+from envfactory.pipeline.plan import REWARD_SPACE, BoundStage, Group
+from envfactory.pipeline.recorded.batches import Batches
+from envfactory.pipeline.runner import Runner
 from envfactory.spaces.nest import Nest, nest_of
 from envfactory.stages.history import FrameStack, Windowed
 from envfactory.stages.normalize import MeanStd, NormalizeReward
-from envfactory.stages.rows import Rows
 
 OBSERVATIONS, REWARDS, ACTIONS = "observations", "rewards", "actions"
 _PADDING = np.finfo(np.float32).min  # marks a frame from before the episode, which no statistics may touch
@@ -52,23 +52,23 @@ class Cut:
     Where `obstacle` says why it can't be cut at the first statistics, and how to mend that, all of it is `before`.
     """
 
-    def __init__(self, layout: RowLayout, stack: str) -> None:
-        self._layout, self._stack, rows = layout, stack, layout.groups[0]
-        self.with_statistics = [bound for one in layout.groups for bound in self._running(one) if bound.statistics]
-        running = self._running(rows)
+    def __init__(self, runner: Runner, stack: str) -> None:
+        self._runner, self._plan, self._stack = runner, runner.lineup.plan, stack
+        self._batches: dict[BoundStage, Batches] = {}
+        group = self._plan.groups[0]
+        self.with_statistics = [bound for one in self._plan.groups for bound in self._running(one) if bound.statistics]
+        running = self._running(group)
         place = next((place for place, bound in enumerate(running) if bound.statistics), len(running))
         self.before, self.after = running[:place], running[place:]
-        self.shown = nest_of(rows.group.observation_space if stack == OBSERVATIONS else REWARD_SPACE)
+        self.shown = nest_of(group.observation_space if stack == OBSERVATIONS else REWARD_SPACE)
         self.entering = nest_of(self.after[0].before) if self.after else self.shown
         self.window = Window.among(self.after)
         self.obstacle = self._find_obstacle()
         if self.obstacle:
             self.before, self.after, self.entering, self.window = running, [], self.shown, None
 
-    def _running(self, rows: GroupRows) -> list[BoundStage]:
-        return [
-            bound for bound in getattr(rows.group, self._stack) if self._layout.runs(bound) and not bound.stage.idle
-        ]
+    def _running(self, group: Group) -> list[BoundStage]:
+        return [bound for bound in getattr(group, self._stack) if self._plan.runs(bound) and not bound.stage.idle]
 
     def _find_obstacle(self) -> str | None:
         if not self.with_statistics:
@@ -76,7 +76,7 @@ class Cut:
         first = self.with_statistics[0].spec.path
         if self._stack == ACTIONS:
             return f"{first} changes what a stored action means. Remove it"
-        if len(self._layout.groups) > 1:
+        if len(self._plan.groups) > 1:
             return f"{first} is not one stage for all agents, and a sample does not say whose it is. Remove it"
         others = self.window.earlier + self.window.later if self.window else self.after
         if found := self.first_that_needs_more(others):
@@ -103,13 +103,13 @@ class Cut:
         """More than the value itself, such as its past."""
         for bound in stages:
             stage = bound.stage
-            by_agent = len(self._layout.agents) > 1 and (stage.depends_on_agent or stage.spans_agents)
+            by_agent = len(self._plan.places) > 1 and (stage.depends_on_agent or stage.spans_agents)
             if stage.memory() or stage.draws_random or stage.info_keys or by_agent:
                 return bound
         return None
 
     def is_learning(self) -> bool:
-        return any(bound.learning for bound in self.with_statistics)
+        return not self._plan.frozen.issuperset(self.with_statistics)
 
     def statistics(self) -> list[bytes]:
         """To tell whether they have changed."""
@@ -117,30 +117,28 @@ class Cut:
 
     def watch(self, at_start: bool = False) -> "Watch":
         """The values that enter the first stage with statistics, or the first of all, in rows by agent and then env."""
-        layout = self._layout
-        watch = Watch(layout.groups[0].raw_observations if at_start else self.entering, layout.count)
-        for rows in layout.groups:
-            stages = getattr(rows.group, self._stack)
+        lineup = self._runner.lineup
+        watch, taps = Watch(lineup.parts[0].raw_observations if at_start else self.entering, lineup.count), {}
+        for part in lineup.parts:
+            stages = getattr(part.group, self._stack)
             cuts = (place for place, bound in enumerate(stages) if bound in self.with_statistics)
-            place = 0 if at_start else next(cuts, len(stages))
-            earlier = rows.taps.get((self._stack, place))
+            key = part.group, self._stack, 0 if at_start else next(cuts, len(stages))
+            earlier = lineup.taps.get(key)
             if isinstance(earlier, functools.partial) and isinstance(earlier.func, Watch):
                 return earlier.func
-            in_sb3 = rows.places * layout.num_envs + np.arange(rows.count) % layout.num_envs
-            layout.tap(rows, self._stack, place, functools.partial(watch, in_sb3, earlier))
+            in_sb3 = part.places * lineup.num_envs + np.arange(part.count) % lineup.num_envs
+            taps[key] = functools.partial(watch, in_sb3, earlier)
+        self._runner.change(taps={**lineup.taps, **taps})
         return watch
 
     def run(self, stages: list[BoundStage], values: Tree) -> Tree:
         """These stages with today's statistics, on a batch. No state changes."""
-        if not stages:
-            return values
-        source, target = nest_of(stages[0].before), nest_of(stages[-1].after)
-        count = len(source.split(values)[0])
-        rows = Rows(self._layout.library, np.arange(count), np.zeros(count, int), count)
-        chain = Chain(stages, source, target, rows)
-        chain.learn = False
-        state = {key: arrays for link in chain.links for key, arrays in link.new_state(count).items()}
-        return chain.run(source.read(values, count), state)
+        for bound in stages:
+            if bound not in self._batches:
+                group = self._plan.groups[0]
+                self._batches[bound] = Batches(Lineup(self._plan, {group: group.agents[:1]}, learn=False), bound)
+            values = self._batches[bound].run(values)
+        return values
 
     def sampled(self, stored: Tree) -> Tree:
         """What the policy would see today of stored values, which may have any leading axes."""
@@ -171,7 +169,7 @@ class Cut:
             found[place][is_padding] = window.paddings.get(place, 0)
             past = np.zeros((shape[0], window.depth, *found[place].shape[2:]), found[place].dtype)
             past[:, window.shown] = found[place]
-            leaves[place] = window.stage.show(past, {}, Library())
+            leaves[place] = window.stage.show(past, {}, HOST)
         return nest.join(leaves)
 
     def undo(self, values: Tree) -> Tree:
@@ -200,14 +198,14 @@ class Watch:
         self.latest = nest.zeros(count)
         self.stepped: Tree = None  # the first batch since it was set to None
 
-    def __call__(self, in_sb3: np.ndarray, other_tap: Look | None, values: Tree, rows: Rows) -> None:
+    def __call__(self, in_sb3: np.ndarray, other_tap: Look | None, values: Tree, rows: np.ndarray) -> None:
         if other_tap:
             other_tap(values, rows)
-        if len(rows.index) == self._count:
+        if len(rows) == self._count:
             self.latest = self._nest.copy(values)
         else:
             self.latest = self._nest.copy(self.latest)
-            self._nest.put(self.latest, in_sb3[rows.index], values)
+            self._nest.put(self.latest, in_sb3[rows], values)
         if self.stepped is None:
             self.stepped = self.latest
 

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import tree
 
-from envfactory.envs.adapters import config_of, layout_of, plan_of
+from envfactory.envs.adapters import config_of, plan_of, runner_of
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.errors import ConfigError
 from envfactory.interop.adapters.sb3 import goals, masks
@@ -36,7 +36,7 @@ class Sb3Env(EnvAccess):
         self._shown: Any = None
         self._had_mask = any(group.info_mask is not None for group in plan_of(env).groups)
         self._shown_infos: list[dict] = []  # those that came with the observations that are shown
-        self.observation_cut, self.reward_cut = Cut(layout_of(env), OBSERVATIONS), Cut(layout_of(env), REWARDS)
+        self.observation_cut, self.reward_cut = Cut(runner_of(env), OBSERVATIONS), Cut(runner_of(env), REWARDS)
         self._relabelling = None
         if (
             not self._agents

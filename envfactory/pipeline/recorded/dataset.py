@@ -1,6 +1,5 @@
-"""Recorded steps and replay batches through a pipeline, many in each call."""
+"""Recorded episodes through a pipeline, in the layout that they came in."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,18 +7,14 @@ import numpy as np
 
 from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError
-from envfactory.pipeline import recorded
 from envfactory.pipeline.plan import SOLE_AGENT, Plan, require_samples
-from envfactory.pipeline.recorded import ACTIONS, NEXT, OBSERVATIONS, REWARDS, Fields, Steps
-from envfactory.pipeline.replay import Replay, reward_together
-from envfactory.spaces.nest import Nest
-from envfactory.spaces.structure import is_array
+from envfactory.pipeline.recorded import layouts
+from envfactory.pipeline.recorded.layouts import ACTIONS, NEXT, OBSERVATIONS, REWARDS, Fields, Steps
+from envfactory.pipeline.recorded.replay import Replay, reward_together
 
 
 def refuse_unmatched_wrappers(plan: Plan) -> None:
-    if altering := [
-        spec.path for spec in plan.blueprint.stacks["wrappers"] if spec.alters_steps and spec.when == "always"
-    ]:
+    if altering := [spec.path for spec in plan.wrappers_left_to_caller]:
         raise ConfigError(
             f"the dynamics were changed by {', '.join(altering)}, which can't be applied to recorded steps. "
             "If the data was recorded with those wrappers on, pass wrapped=True."
@@ -34,8 +29,8 @@ class Dataset:
 
     def run(self, data: Any, before: Any = None) -> Fields:
         """The data as the policy would have seen it, in the layout that it came in."""
-        fields = recorded.fields_of(data)
-        parts, earlier = self._parts(fields), {} if before is None else self._parts(recorded.fields_of(before))
+        fields = layouts.fields_of(data)
+        parts, earlier = self._parts(fields), {} if before is None else self._parts(layouts.fields_of(before))
         if not earlier.keys() <= parts.keys():
             raise DataError("before must be laid out as the data is, and have no other agents")
         pieces = [_Piece(self._replay_of(agent), part, earlier.get(agent)) for agent, part in parts.items()]
@@ -45,7 +40,7 @@ class Dataset:
         for (agent, piece), own in zip(paid.items(), rewards, strict=True):
             done[agent][REWARDS] = own[piece.lead :]
         if SOLE_AGENT in parts:
-            flags = [name for name in recorded.EPISODE_FLAGS if fields.get(name) is not None]
+            flags = [name for name in layouts.EPISODE_FLAGS if fields.get(name) is not None]
             return fields | {name: np.array(fields[name], bool).reshape(-1) for name in flags} | done[SOLE_AGENT]
         if OBSERVATIONS not in fields:
             return {agent: parts[agent] | done[agent] for agent in parts}
@@ -53,14 +48,14 @@ class Dataset:
         return fields | {key: {agent: own[key] for agent, own in done.items() if key in own} for key in keys}
 
     def _parts(self, fields: Fields) -> dict[Any, Fields]:
-        return recorded.by_agent(fields, self._agents) or {SOLE_AGENT: fields}
+        return layouts.by_agent(fields, self._agents) or {SOLE_AGENT: fields}
 
 
 class _Piece:
     """One agent's steps with the policy's actions, after `lead` earlier steps that only fill the stages' histories."""
 
     def __init__(self, replay: Replay, fields: Fields, before: Fields | None) -> None:
-        self.replay, self._raw, self.lead = replay, replay.rows.raw_observations, 0
+        self.replay, self._raw, self.lead = replay, replay.part.raw_observations, 0
         self.steps = self._read(fields, "the data", gives_actions=not replay.learns)
         if not replay.learns:
             running = replay.stages(with_rewards=self.steps.rewards is not None)
@@ -70,18 +65,18 @@ class _Piece:
 
     def _read(self, fields: Fields, name: str, gives_actions: bool) -> Steps:
         replay = self.replay
-        steps = recorded.read_steps(fields, self._raw, replay.raw_actions, replay.info_keys)
+        steps = layouts.read_steps(fields, self._raw, replay.raw_actions, replay.lineup.info_keys)
         for key, values in ((ACTIONS, steps.actions), (REWARDS, steps.rewards)):
             if values is None and (needy := replay.showing(key)):
                 raise DataError(f"{needy[0]} shows the last of the {key}, which {name} lacks. Add them.")
         if steps.actions is not None and (gives_actions or replay.showing(ACTIONS)):
-            steps.actions = replay.invert(steps.actions) if steps.count else replay.rows.actions.zeros(0)
+            steps.actions = replay.invert(steps.actions) if steps.count else replay.part.actions.zeros(0)
         else:
             steps.actions = None
         return steps
 
     def _put_after(self, earlier: Steps) -> None:
-        steps, raw, actions = self.steps, self._raw, self.replay.rows.actions
+        steps, raw, actions = self.steps, self._raw, self.replay.part.actions
         kept = np.arange(np.flatnonzero(earlier.ends).max(initial=-1) + 1, earlier.count)  # of the same episode
         self.lead = lead = len(kept)
 
@@ -101,16 +96,16 @@ class _Piece:
 
     def observed(self) -> Fields:
         """Its observations, and its actions if it has them."""
-        steps, rows, own = self.steps, self.replay.rows, slice(self.lead, None)
+        steps, part, own = self.steps, self.replay.part, slice(self.lead, None)
         seen = zip((OBSERVATIONS, NEXT), self._observe(), strict=True)
-        done = {key: rows.observations.export(rows.observations.take(x, own)) for key, x in seen if x is not None}
+        done = {key: part.observations.export(part.observations.take(x, own)) for key, x in seen if x is not None}
         if steps.actions is not None:
-            done[ACTIONS] = rows.actions.take(steps.actions, own)
+            done[ACTIONS] = part.actions.take(steps.actions, own)
         return done
 
     def _observe(self) -> tuple[Tree, Tree]:
         """The observations, and the following ones if there are any."""
-        steps, replay, raw, shown = self.steps, self.replay, self._raw, self.replay.rows.observations
+        steps, replay, raw, shown = self.steps, self.replay, self._raw, self.replay.part.observations
         starts, count = steps.starts, steps.count
         stops = np.append(starts[1:], count)[:count] - 1  # each episode's last step
         history = replay.needing_history(with_rewards=False)
@@ -135,7 +130,7 @@ class _Piece:
 
     def _run(self, observations: Tree, starts: np.ndarray, leading: np.ndarray | slice) -> Tree:
         """`leading` are the steps that lead to one of these observations."""
-        steps, nest = self.steps, self.replay.rows.actions
+        steps, nest = self.steps, self.replay.part.actions
         actions = None if steps.actions is None else nest.take(steps.actions, leading)
         return self.replay.observe(
             observations, starts, actions, None if steps.rewards is None else steps.rewards[leading]
@@ -153,43 +148,3 @@ class _Piece:
                     f"{who} needs steps in order, but {NEXT}[{step}] is not {OBSERVATIONS}[{step + 1}], and no "
                     "episode is said to end there. If one does, give timeouts that say so."
                 )
-
-
-def run_transitions(replay: Replay, observations: Tree, rewards: Any) -> Any:
-    """Unrelated raw transitions, with no history, under any leading axes."""
-    if needy := replay.needing_history(with_rewards=rewards is not None):
-        raise ConfigError(
-            f"normalize works on single transitions, but {', '.join(needy)} needs the episode's history. "
-            "Store whole episodes, and use transform."
-        )
-    shown = replay.rows.observations
-    batch, axes = _as_batch(replay.rows.raw_observations, observations)
-    count = math.prod(axes)
-    if rewards is not None and (rewards := np.asarray(rewards, np.float64)).size != count:
-        raise DataError(f"normalize was given {count} observations but {rewards.size} rewards")
-    starts = np.arange(count)
-    seen = replay.observe(batch, starts)
-    if axes:
-        seen = shown.export(shown.map(lambda leaf: leaf.reshape(*axes, *leaf.shape[1:]), seen))
-    else:
-        seen = shown.first(seen)
-    if rewards is None:
-        return seen
-    steps = Steps(count, batch, False, None, None, rewards.reshape(-1), np.ones(count, bool), {})
-    return seen, reward_together([(replay, steps)])[0].reshape(rewards.shape)
-
-
-def _as_batch(nest: Nest, values: Tree) -> tuple[Tree, tuple[int, ...]]:
-    """With its leading axes made one, and what they were."""
-    if isinstance(values, list) and not values:
-        return nest.zeros(0), (0,)
-    given = [
-        value if hasattr(value, "reshape") else np.array(value, None if is_array(leaf) else object)
-        for leaf, value in zip(nest.leaves, nest.split(values), strict=True)
-    ]
-    axes = tuple(given[0].shape[: max(given[0].ndim - len(nest.leaves[0].shape or ()), 0)])
-    for name, value in zip(nest.names, given, strict=True):
-        if tuple(value.shape[: len(axes)]) != axes:
-            raise DataError(f"the {name} has shape {tuple(value.shape)}, but {nest.names[0]} has leading axes {axes}")
-    count = math.prod(axes)
-    return nest.read(nest.join([value.reshape(count, *value.shape[len(axes) :]) for value in given]), count), axes

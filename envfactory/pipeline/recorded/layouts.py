@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.arrays import NamedArrays, Tree
+from envfactory.arrays import Arrays, Tree
 from envfactory.errors import DataError, suggest
 from envfactory.spaces.nest import Nest
 
@@ -28,7 +28,7 @@ class Steps:
     actions: Tree
     rewards: np.ndarray | None
     ends: np.ndarray  # the steps that an episode is said to end with
-    info: NamedArrays
+    info: Arrays
 
     @property
     def starts(self) -> np.ndarray:
