@@ -57,7 +57,7 @@ class Library:
 
     @classmethod
     def of(cls, array: Array, live: bool = True) -> "Library":
-        if isinstance(array, np.ndarray | np.generic):
+        if isinstance(array, (np.ndarray, np.generic)):
             return cls(live=live)
         if isinstance(array, compiler.Traced):
             return cls(compiler.xp, live=live)
@@ -70,7 +70,7 @@ class Library:
     @staticmethod
     def key_of(array: Array) -> tuple[object, ...]:
         """The same for arrays of one library and device, whether or not they are being traced."""
-        if isinstance(array, np.ndarray | np.generic):
+        if isinstance(array, (np.ndarray, np.generic)):  # torch.compile can't trace a union of these
             return ("numpy",)
         if hasattr(array, "aval"):
             return "jax", array.__array_namespace__().result_type(float)
@@ -137,7 +137,7 @@ class Library:
 
     def adopt(self, values: Array) -> Array:
         """As this library's array, on the device and with no gradient. It may share the memory."""
-        if isinstance(values, np.ndarray | list):
+        if isinstance(values, (np.ndarray, list)):
             return self._on_device(np.asarray(values))
         if not self.is_torch:
             return values
