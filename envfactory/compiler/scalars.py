@@ -22,9 +22,9 @@ COMPARISONS = {
 # their type is {t}, and {x}, {y} and {z} are free. What is not here is left to NumPy's own loop.
 _SHIFT = "{x} = icmp ult {t} {b}, {bits}; {y} = OP {t} {a}, {b}; {r} = select i1 {x}, {t} {y}, {t} 0"
 _PICK = "{x} = icmp OP {t} {a}, {b}; {r} = select i1 {x}, {t} {a}, {t} {b}"
-_PICK_OR_NAN = (
-    "{x} = fcmp OP {t} {a}, {b}; {y} = fcmp uno {t} {a}, {a}; {z} = or i1 {x}, {y}; "
-    "{r} = select i1 {z}, {t} {a}, {t} {b}"
+_PICK_OR_NAN = (  # the first half is one machine instruction, and the second falls away if {b} is a literal
+    "{x} = fcmp OP {t} {b}, {a}; {y} = select i1 {x}, {t} {b}, {t} {a}; "
+    "{z} = fcmp uno {t} {b}, {b}; {r} = select i1 {z}, {t} {b}, {t} {y}"
 )
 _MAGNITUDE = "{x} = call {t} @llvm.fabs.f{bits}({t} {a}); {r} = fcmp OP {t} {x}, 0x7FF0000000000000"
 _SAME = "{r} = bitcast {t} {a} to {t}"

@@ -92,11 +92,11 @@ class Statistical(BuiltIn):
         diluted = moments["var"] * (samples / -divisor)
         return counted | increased(moments, "mean", move) | increased(moments, "var", diluted, spread)
 
-    def divide(self, x: Array, moments: Arrays, library: Library) -> Array:
+    def deviation(self, moments: Arrays, library: Library) -> Array:
         deviation = library.xp.sqrt(moments["var"] + self.epsilon)
         if self.epsilon < _TINY_FLOAT:
             deviation = library.xp.where(deviation > 0, deviation, library.xp.ones_like(deviation))
-        return x / deviation
+        return deviation
 
     def held(self, y: Array, library: Library) -> Array:
         if self._clip == math.inf:
@@ -164,7 +164,7 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         if self.center:
             y = y - statistics["mean"]
         if self.scale:
-            y = self.divide(y, statistics, library)
+            y = y * (1 / self.deviation(statistics, library))  # one division for each column, not for each value
         y = self.held(y, library)
         if self.nonfinite == "skip":
             y = library.xp.where(is_finite(library, x), y, library.xp.zeros_like(y))
@@ -235,5 +235,5 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
         return self.add(state["discounted"] + values, rows.present, statistics, rows.library)
 
     def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
-        scaled = self.held(self.divide(values, statistics, rows.library), rows.library)
+        scaled = self.held(values / self.deviation(statistics, rows.library), rows.library)
         return scaled, {"discounted": self.gamma * (state["discounted"] + values)}
