@@ -1,5 +1,6 @@
 """The array library that stages run on, and the little that the array API standard leaves to each."""
 
+import contextlib
 import copy
 import sys
 from collections.abc import Callable
@@ -153,7 +154,9 @@ class Library:
         if key not in self._constants:
             if len(self._constants) == _MOST_CONSTANTS:
                 self._constants.clear()
-            self._constants[key] = self.from_numpy(values)
+            # A tensor that was made in inference mode would break every later gradient.
+            with sys.modules["torch"].inference_mode(False) if self.is_torch else contextlib.nullcontext():
+                self._constants[key] = self.from_numpy(values)
         return self._constants[key]
 
     def _may_be_tracing(self) -> bool:

@@ -1,13 +1,19 @@
 """`wrap`, and simulators that step many envs at once in their own kind of array."""
 
+import copy
+from functools import partial
+
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 import tree
 from batched_envs import BatchedTapes
+from golden import scenarios
+from golden.answers import plain
 from stage_examples import NEST
-from tapes import ParallelTapes, Tape, TurnTapes, draw
+from tapes import FORCE, ParallelTapes, Tape, TurnTapes, draw
 from tools import assert_same
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -48,12 +54,12 @@ def play(env, convert=np.asarray, steps=9):
     return tree.map_structure(np.asarray, results)
 
 
-def assert_as_our_own_vector_env(library, mode, finals="final_obs"):
+def assert_as_our_own_vector_env(library, mode, finals="final_obs", *overrides):
     ours = envfactory.make(
         STACKS | {"env": "tapes:Tape", "env_kwargs": {"space": NEST}}, "num_envs=3", f"autoreset={mode}"
     )
     simulator = BatchedTapes(library, mode, finals, space=NEST)
-    theirs = envfactory.wrap(simulator, STACKS)
+    theirs = envfactory.wrap(simulator, STACKS, *overrides)
     found = play(theirs, simulator.convert), theirs.pipeline.statistics()
     expected = play(ours), ours.pipeline.statistics()
     tree.map_structure(lambda one, other: np.testing.assert_allclose(one, other, 1e-5, 2e-4), found, expected)
@@ -152,6 +158,118 @@ def test_statistics_on_a_device_are_saved_followed_synced_and_checkpointed(as_on
     env.step(torch.zeros(3, 2))
     env.pipeline.load_state_dict(checkpoint)
     assert_same(env.pipeline.state_dict(), checkpoint)
+
+
+def scribble(nest):
+    for leaf in tree.flatten(nest):
+        if isinstance(leaf, np.ndarray | torch.Tensor):
+            leaf[...] = 1
+
+
+class Scribbling(BatchedTapes):
+    """Overwrites what it gave before, as one that reuses its arrays does, and the actions that it was given."""
+
+    given = ()
+
+    def give(self, nest):
+        new = super().give(tree.map_structure(np.array, nest))
+        self.given += (new,)
+        return new
+
+    def step(self, actions):
+        scribble(self.given)
+        answer = super().step(actions)
+        scribble(actions)
+        return answer
+
+
+HISTORIES = {"connectors": {"previous": {}, "delay": {"steps": 1}}, "actions": {"smooth": {"rate": 0.5}}}
+
+
+@pytest.mark.parametrize("stacks", [{}, HISTORIES], ids=["bare", "histories"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("where", ["numpy", "cpu", "device"])
+def test_no_array_is_shared_with_the_caller_or_the_simulator(where, mode, stacks, monkeypatch):
+    def the_callers_arrays(kind):
+        """The flags and the cost are the simulator's."""
+        simulator = kind("numpy" if where == "numpy" else "torch", mode)
+        simulator.resets_partly, convert = True, simulator.convert
+        env = envfactory.wrap(simulator, stacks, "raw_info=true")
+        yield env.reset(seed=0)
+        for step in range(7):
+            seen, paid, terminated, truncated, info = env.step(action := convert(batch(draw(FORCE, 3, step))))
+            done = terminated | truncated
+            yield action, seen, paid, {key: info[key] for key in info if key not in ("cost", "final_info")}
+            if step == 4 or (mode == "disabled" and done.any()):
+                yield env.reset(options={"reset_mask": done | convert(np.arange(3) == 0)})
+
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: where != "device")
+    expected = [plain(arrays) for arrays in the_callers_arrays(BatchedTapes)]
+    assert [plain(arrays) for arrays in [*the_callers_arrays(Scribbling)]] == expected
+    for arrays, values in zip(the_callers_arrays(BatchedTapes), expected, strict=True):
+        assert plain(arrays) == values
+        scribble(arrays)
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+@pytest.mark.parametrize("on_host", [True, False])
+def test_steps_may_go_in_and_out_of_inference_mode(on_host, mode, monkeypatch):
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host)
+    env, other = (envfactory.wrap(BatchedTapes(mode=mode), STACKS, "~connectors.grayscale") for _ in range(2))
+    with torch.inference_mode():
+        env.reset(seed=0)
+    other.reset(seed=0)
+    for step in range(6):
+        with torch.inference_mode(step in (0, 3)):
+            seen, paid, *_ = env.step(torch.ones(3, 2))
+        assert seen.is_inference() <= (step in (0, 3))
+        assert_same((seen, paid), other.step(torch.ones(3, 2))[:2])
+        env.pipeline.load_state_dict(env.pipeline.state_dict())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: cloudpickle.loads(cloudpickle.dumps(env))])
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_copy_and_a_checkpoint_go_on_alike(on_host, duplicate, monkeypatch):
+    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host)
+    env, resumed = (scenarios.wrap("torch", "same_step", scenarios.RICH) for _ in range(2))
+    env.reset(seed=0), resumed.reset(seed=9), env.step(torch.ones(3, 2))
+    copied = duplicate(env)
+    resumed.pipeline.load_state_dict(env.pipeline.state_dict())
+    resumed.env.set_attr("place", env.env.get_attr("place"))
+    expected, *found = ([one.step(torch.ones(3, 2))[:4] for _ in range(8)] for one in (env, copied, resumed))
+    assert_same(found, [expected] * 2)
+
+
+@pytest.mark.trial
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+@pytest.mark.parametrize(
+    ("library", "setting", "compiles"),
+    [("jax", "auto", True), ("jax", "false", False), ("torch", "auto", False), ("torch", "true", True)],
+)
+def test_compile_chooses_the_librarys_compiler_on_a_device(library, setting, compiles, mode, as_on_a_gpu, monkeypatch):
+    import jax
+
+    def spy(compiler, function, **options):
+        given.append(function)
+        return compiler(function, **options)
+
+    given = []
+    torch.compiler.reset()
+    monkeypatch.setattr(jax, "jit", partial(spy, jax.jit))
+    monkeypatch.setattr(torch, "compile", partial(spy, torch.compile, backend="eager", fullgraph=True))
+    assert_as_our_own_vector_env(library, mode, "final_obs", f"compile={setting}")
+    assert any(isinstance(function, partial) for function in given) == compiles
+
+
+@pytest.mark.trial
+def test_float32_statistics_on_a_device_go_on_learning(as_on_a_gpu):
+    """Each step's share is far below the last bit of a float32."""
+    simulator = BatchedTapes("jax", lengths=[99], space=gym.spaces.Box(8, 8, (1,)))
+    env = envfactory.wrap(simulator, "filters=mean_std")
+    env.pipeline.set_statistics({"filters.mean_std": {"count": 1e9, "mean": [5.0], "var": [1.0]}})
+    env.reset(seed=0), [env.step(simulator.convert(np.zeros((3, 2)))) for _ in range(9)]
+    found = env.pipeline.statistics()["filters.mean_std"]
+    assert (found["count"] - 1e9, found["mean"][0] - 5, found["var"][0] - 1) == pytest.approx((30, 9e-8, 24e-8), 1e-3)
 
 
 @pytest.mark.trial

@@ -1,16 +1,24 @@
 """State as data: checkpoints, statistics that are set or copied, and stages that run only at times."""
 
+import copy
 import io
 import multiprocessing
 import pickle
+from contextlib import closing
 
 import numpy as np
 import pytest
+from golden import players
+from golden.answers import plain
+from golden.scenarios import LIVES, MODES, RAW, RICH, by_hand, make
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, Pipeline
+from envfactory.envs.simulators.layers import layers
+from envfactory.spaces import batch
 
 STACKS = {
     "connectors": {"noise": {"std": 1}, "delay": {"steps": 0, "max_steps": 2}, "previous": {}, "time_aware": {}},
@@ -25,29 +33,136 @@ def count(pipeline):
     return pipeline.statistics()["filters.mean_std"]["count"]
 
 
+def play_agents(env, step):
+    each = env.single_action_space.items()
+    answer = env.step({agent: batch([players.action(space, step, row) for row in range(3)]) for agent, space in each})
+    over = ~np.any([*env.playing().values()], axis=0)
+    resets = (over.any() and env.autoreset_mode.name == "DISABLED") and env.reset(options={"reset_mask": over})
+    return answer, env.state(), resets
+
+
+LIMITED = "wrappers={sticky_actions:{probability:0.5},time_limit:{steps:5}}"
+WORKERS = "backend=async", "workers=2"
+AGAINST_ITSELF = f"wrappers.opponent={{agent:red_0,policy:'{__name__}:follow'}}"
+# A simulator, how it is played, and overrides.
+KINDS = {
+    "single": ("Game", players.single, LIMITED),
+    "single_lives": ("Game", players.single, LIMITED, LIVES),
+    "parallel": ("Crowd", players.parallel, LIMITED, "state_filters=mean_std"),
+    "turn_based": ("Table", players.turn_based, "state_filters=mean_std", RAW),
+    "opponent": ("Crowd", players.single, AGAINST_ITSELF, "wrappers.time_limit.steps=4"),
+    "opponent_in_turns": ("Table", players.single, AGAINST_ITSELF),
+}
+for mode in MODES:
+    vector = LIMITED, "num_envs=3", f"autoreset={mode}"
+    KINDS[f"vector_{mode}"] = "Game", players.vector, *vector, LIVES
+    KINDS[f"parallel_vector_{mode}"] = "Crowd", play_agents, *vector, "state_filters=mean_std"
+
+
+def follow(observation):
+    return observation.ravel()[-2:]
+
+
+def of_kind(kind, seed, *more):
+    simulator, _, *overrides = KINDS[kind]
+    env = make(simulator, RICH, *overrides, *more)
+    env.reset(seed=seed)
+    return env
+
+
+def play(kind, env, steps):
+    return [plain(KINDS[kind][1](env, step)) for step in steps]
+
+
+def own_state(env):
+    """A simulator's, which is its user's to save."""
+    if isinstance(env, VectorEnv):
+        return env.get_attr("place")
+    return copy.deepcopy({name: value for name, value in vars([*layers(env)][-1]).items() if "random" not in name})
+
+
+def assert_resumes_at_every_step(kind, old, new):
+    moments, answers = [], []
+    for step in range(20):
+        moments.append((own_state(old), old.pipeline.state_dict()))
+        answers += play(kind, old, [step])
+    for step in np.random.default_rng(0).permutation(15).tolist():
+        own, ours = moments[step]
+        new.set_attr("place", own) if isinstance(new, VectorEnv) else vars([*layers(new)][-1]).update(own)
+        new.pipeline.load_state_dict(ours)
+        assert play(kind, new, range(step, step + 6)) == answers[step : step + 6], f"from step {step}"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_checkpoint_of_any_step_goes_on_bit_for_bit(kind):
+    assert_resumes_at_every_step(kind, of_kind(kind, 0), of_kind(kind, 50))
+
+
+@pytest.mark.parametrize("kind", [*(f"vector_{mode}" for mode in MODES), "parallel_vector_next_step"])
+def test_a_checkpoint_goes_on_in_another_backend(kind):
+    with closing(of_kind(kind, 0, *WORKERS)) as away:
+        assert_resumes_at_every_step(kind, away, of_kind(kind, 50))
+        assert_resumes_at_every_step(kind, of_kind(kind, 50), away)
+
+
+def test_a_checkpoint_of_any_step_by_hand():
+    old, new = by_hand(RICH), by_hand(RICH)
+    old.reset([1, -2])
+    for step in range(12):
+        new.load_state_dict(old.state_dict())
+        np.testing.assert_equal(players.by_hand(new, step), players.by_hand(old, step))
+        players.by_hand(new, 99)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_copy_in_mid_episode_goes_on_alike_and_by_itself(kind, duplicate):
+    env = of_kind(kind, 0)
+    play(kind, env, range(4))
+    other = duplicate(env)
+    assert play(kind, other, range(4, 12)) == play(kind, env, range(4, 12))
+    ours, theirs = (one.pipeline.state_dict() for one in (env, other))
+    assert_same(*({key: one[key] for key in one if not key.startswith("statistics")} for one in (ours, theirs)))
+
+
+@pytest.mark.parametrize("more", [(), WORKERS])
+def test_a_closed_env_still_gives_its_state(more):
+    env, other = of_kind("vector_next_step", 0, *more), of_kind("vector_next_step", 50)
+    play("vector_next_step", env, range(3))
+    before = {key: array for key, array in env.pipeline.state_dict().items() if not key.startswith("wrappers/")}
+    env.close()
+    assert_same(env.pipeline.state_dict(), before)
+    other.pipeline.load_state_dict(before)
+    assert_same(other.pipeline.statistics(), env.pipeline.statistics())
+
+
+def test_a_checkpoint_goes_through_the_files_of_numpy_and_torch():
+    import torch
+
+    old, new = of_kind("single", 0), of_kind("single", 50)
+    np.savez("checkpoint.npz", **old.pipeline.state_dict())
+    torch.save({key: torch.from_numpy(array) for key, array in np.load("checkpoint.npz").items()}, "checkpoint")
+    new.pipeline.load_state_dict(torch.load("checkpoint"))
+    assert_same(new.pipeline.state_dict(), old.pipeline.state_dict())
+
+
 @pytest.mark.parametrize(
-    "layout",
+    ("changes", "message"),
     [
-        ["env=tapes:Tape"],
-        ["env=tapes:Tape", "num_envs=3"],
-        ["env=tapes:ParallelTapes", "num_envs=2", "state_filters=mean_std"],
+        ({"version": np.array(3)}, "Upgrade envfactory"),
+        ({"rows/episodes.over": None}, "only one of the two has rows/episodes.over"),
+        ({"statistics/0/filters.mean_std/total": None}, "not whole"),
+        ({"wrappers/2/time_limit/elapsed": np.zeros(2)}, "time_limit/elapsed has the shape"),
     ],
 )
-def test_a_checkpoint_goes_on_bit_for_bit(layout):
-    def play(env, steps):
-        env.action_space.seed(steps)
-        return [env.step(env.action_space.sample()) for _ in range(steps)]
-
-    ours, other = (envfactory.make(STACKS, "env_kwargs.lengths=[6]", *layout) for _ in range(2))
-    untouched = other.pipeline.state_dict()
-    for env in (ours, other):
-        env.reset(seed=0)
-        play(env, 2)
-    other.pipeline.load_state_dict(untouched)  # only its simulator is now where ours is
-    np.savez("checkpoint.npz", **ours.pipeline.state_dict())
-    other.pipeline.load_state_dict(np.load("checkpoint.npz"))
-    assert_same(play(other, 4), play(ours, 4))
-    assert_same(other.pipeline.statistics(), ours.pipeline.statistics())
+def test_a_refused_checkpoint_changes_nothing(changes, message):
+    env, other = of_kind("vector_next_step", 0), of_kind("vector_next_step", 50)
+    play("vector_next_step", other, range(2))
+    before, given = env.pipeline.state_dict(), other.pipeline.state_dict()
+    assert before["version"] == 2 and changes.keys() <= given.keys()
+    with pytest.raises(ConfigError, match=message):
+        env.pipeline.load_state_dict({key: array for key, array in (given | changes).items() if array is not None})
+    assert_same(env.pipeline.state_dict(), before)
 
 
 def test_a_checkpoint_is_a_copy_and_fits_only_its_own_shape():

@@ -28,7 +28,7 @@ def take(env: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def put_back(env: Any, arrays: Mapping[str, np.ndarray]) -> None:
+def put_back(env: Any, arrays: Mapping[str, np.ndarray], only_check: bool = False) -> None:
     """Everything is checked before anything changes.
 
     A wrapper that only one side has is passed over, since a run may go on with a `record_video` or a `time_limit` more
@@ -46,7 +46,7 @@ def put_back(env: Any, arrays: Mapping[str, np.ndarray]) -> None:
                 raise _refusal(f"{key} has the shape {np.shape(arrays[key])} there and {array.shape} here")
         copies = [np.array(arrays[key], array.dtype) for key, array in wanted.items()]
         recalled.append((wrapper, tree.unflatten_as(memory, copies)))
-    for wrapper, memory in recalled:
+    for wrapper, memory in () if only_check else recalled:
         wrapper.recall(memory)
 
 

@@ -118,10 +118,12 @@ class Runner:
         ]
 
     def _keep_on_device(self, new: State, arguments: Tree, result: Tree) -> Tree:
-        """A tensor of the state is copied if anyone else may write to it."""
+        """A tensor of the state or of the result is copied if anyone else may write to it."""
         self.write(new)
         if self.lineup.library.is_torch:
-            theirs = {_memory_of(leaf) for _, leaf in trees.leaves((arguments, result)) if hasattr(leaf, "detach")}
+            theirs = {_memory_of(leaf) for _, leaf in trees.leaves(arguments)} - {None}
+            result = trees.mapped(lambda leaf: leaf.clone() if _memory_of(leaf) in theirs else leaf, result)
+            theirs |= {_memory_of(leaf) for _, leaf in trees.leaves(result)} - {None}
             for arrays in self.state.values():
                 arrays |= {name: array.clone() for name, array in arrays.items() if _memory_of(array) in theirs}
         return result
@@ -178,5 +180,5 @@ def _in_c_order(leaf: Tree) -> Tree:
     return np.require(leaf, requirements=["C", "ALIGNED", "ENSUREARRAY"]) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _memory_of(tensor: Array) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _memory_of(leaf: Array) -> int | None:
+    return leaf.untyped_storage().data_ptr() if hasattr(leaf, "detach") else None

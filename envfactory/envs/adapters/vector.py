@@ -41,7 +41,8 @@ def _observe(
     filler, done = _filler(lineup, state), terminated | truncated
     state, ((shown,), paid) = step.observe(lineup, state, step.Step((raw,), rewards, info, first=filler))
     last, filler = both(done, negated(filler)), lineup.library.xp.zeros_like(done) if filler is False else filler
-    return state, (shown, paid, terminated, truncated, filler, last)
+    flags = (terminated, truncated) if lineup.library.checks else (None, None)  # a device's are passed on, not copied
+    return state, (shown, paid, *flags, filler, last)
 
 
 def _pay(lineup: Lineup, state: State, rewards: Array, info: Arrays) -> tuple[State, Array]:

@@ -1,6 +1,7 @@
 """What the single-agent and the multi-agent vector adapters share."""
 
 import contextlib
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -106,8 +107,9 @@ class VectorAdapter(Adapter, VectorWrapper):
         for flat, array in memory.items():
             env, _, key = flat.partition("/")
             by_env.setdefault(int(env), {})[key] = np.asarray(array)
-        for index, arrays in by_env.items() if isinstance(self._backend, BlockVectorEnv) else ():
-            self._backend.apply(partial(wrapper_state.put_back, arrays=arrays), [index])  # type: ignore[union-attr]
+        if isinstance(backend := self._backend, BlockVectorEnv):
+            for only_check, (index, arrays) in itertools.product((True, False), by_env.items()):
+                backend.apply(partial(wrapper_state.put_back, arrays=arrays, only_check=only_check), [index])
 
     def go_on_from_checkpoint(self) -> None:
         if self._autoreset == "next_step" and isinstance(self._backend, BlockVectorEnv | PooledEnv):
