@@ -76,6 +76,29 @@ def test_pad_then_agent_id_gives_one_space_for_all():
     assert env.reset()[0]["agent_0"][-6:].tolist() == [0, 0, 0, 0, 0, 1]
 
 
+def test_pad_looks_at_the_spaces_of_400_unshared_agents_a_few_times_each():
+    class Counted(spaces.Box):
+        looks = 0
+
+        @property
+        def shape(self):
+            Counted.looks += 1
+            return self._shape
+
+    def build(count):
+        Counted.looks, by_agent = 0, {f"agent_{n}": Counted(-1, 1, (1 + n % 7,)) for n in range(count)}
+        stacks = {"connectors": {"pad": {}}, "filters": {"mean_std": {"shared": False}}, "actions": {"pad": {}}}
+        return Pipeline.from_config(stacks, by_agent, by_agent), Counted.looks
+
+    (_, few), (pipeline, many) = build(100), build(400)
+    assert many < 5 * few
+    assert {
+        (one.observation_space.shape, one.action_space.shape)
+        for one in map(pipeline.__getitem__, (f"agent_{n}" for n in range(400)))
+    } == {((7,), (7,))}
+    assert pipeline["agent_399"].action(np.arange(7) / 8).tolist() == [0]
+
+
 def test_a_latecomer_has_its_own_history_and_episode():
     env = envfactory.make("env=tapes:Latecomer", "connectors.frame_stack={size:2,axis:0}")
     env.reset()

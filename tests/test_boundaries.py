@@ -8,8 +8,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from pettingzoo import AECEnv
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
-from tapes import Latecomer, ParallelTapes, Tape, TurnTapes
+from tapes import AGENTS, Latecomer, ParallelTapes, Tape, TurnTapes
 from tools import assert_same
 
 import envfactory
@@ -106,6 +107,83 @@ def test_after_an_error_in_a_turn_the_env_asks_for_a_reset():
             env.step(np.zeros(2))
     with pytest.raises(gym.error.ResetNeeded):
         env.step(np.zeros(2))
+
+
+LONE = {"single": Tape, "parallel": ParallelTapes, "turn_based": TurnTapes}
+
+
+def move(env, action=(0.0, 0.0)):
+    action = [action] * env.num_envs if hasattr(env, "num_envs") else action
+    together = hasattr(env, "possible_agents") and not isinstance(env, AECEnv)
+    return env.step(dict.fromkeys(AGENTS, action) if together else action)
+
+
+@pytest.mark.parametrize("failing", ["step", "reset"])
+@pytest.mark.parametrize("kind", LONE)
+def test_after_its_simulator_raised_a_lone_env_asks_for_a_reset(kind, failing, monkeypatch):
+    env = envfactory.wrap(simulator := LONE[kind](lengths=[9]), "connectors.frame_stack.size=2")
+    env.reset(seed=0), move(env)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(simulator, failing, lambda *_, **__: 1 / 0)
+        move(env) if failing == "step" else env.reset()
+    with pytest.raises(gym.error.ResetNeeded, match="An error cut"):
+        move(env)
+    env.reset(), move(env)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("stage", ["filters.mean_std", "rewards.normalize", "filters.trend"])
+@pytest.mark.parametrize(
+    ("simulator", "num_envs", "stream", "row"),
+    [
+        ("Tape", None, 0, "row 0"),
+        ("Tape", 3, 20, "row 2"),
+        ("ParallelTapes", None, 1, r"row 1 \(agent red_1, env 0\)"),
+        ("ParallelTapes", 2, 11, r"row 3 \(agent red_1, env 1\)"),
+    ],
+)
+def test_a_nan_is_named_by_stage_and_row_and_changes_no_statistics(simulator, num_envs, stream, row, stage, compiled):
+    """Earlier stages, and the other rows, had good numbers to learn from."""
+    filters = {"trend": {"_target_": "golden.scripted.Trend"}} if stage == "filters.trend" else {"mean_std": {}}
+    config = {"env": f"tapes:{simulator}", "num_envs": num_envs, "filters": filters, "rewards": {"normalize": {}}}
+    env = envfactory.make(config, "env_kwargs.lengths=[9]", f"compile={compiled}")
+    env.reset(seed=0), move(env), move(env)
+    for players in env.get_attr("players") if num_envs else [env.unwrapped.players]:
+        for episode in [player.episode for player in players.values() if player.stream == stream]:
+            if stage.startswith("rewards"):
+                episode.rewards[2] = np.nan
+            else:
+                episode.observations[3] = np.array([0, np.nan, 0])
+    before = env.pipeline.statistics()
+    with pytest.raises(DataError, match=f"{stage}: {row} holds nan in column {int(stage.startswith('filters'))}"):
+        move(env)
+    assert_same(env.pipeline.statistics(), before)
+
+
+def test_a_nan_in_a_turn_is_named_by_its_agent():
+    env = envfactory.wrap(simulator := TurnTapes(lengths=[9]), "filters=mean_std")
+    env.reset(seed=0)
+    simulator.players["red_1"].buffer[1], before = np.nan, env.pipeline.statistics()
+    with pytest.raises(DataError, match=r"filters\.mean_std: row 0 \(agent red_1, env 0\) holds nan in column 1"):
+        move(env)
+    assert_same(env.pipeline.statistics(), before)
+
+
+@pytest.mark.parametrize("simulator", ["Tape", "ParallelTapes"])
+def test_a_filler_step_uses_no_random_draw(simulator):
+    """Under `same_step` there are none, so both modes must send the same actions and show the same noise."""
+
+    def play(mode):
+        stacks = {"connectors": {"noise": {"std": 1}}, "actions": {"delay": {"steps": 0, "max_steps": 3}}}
+        env = envfactory.make(stacks, f"env=tapes:{simulator}", "env_kwargs.lengths=[4]", "num_envs=1", mode)
+        env.reset(seed=0)
+        starts = []
+        for _ in range(6):
+            answer = [move(env, (time / 4, 0.5)) for time in range(1, 5)][-1]
+            starts.append((move(env) if "next" in mode else answer)[0])
+        return starts, [player.received for player in env.get_attr("players")[0].values()]
+
+    assert_same(play("autoreset=next_step"), play("autoreset=same_step"))
 
 
 def test_a_refused_action_can_be_given_again():

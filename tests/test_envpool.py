@@ -36,7 +36,7 @@ POSITIONS = "x_position", "y_position", "distance_from_origin"  # which an obser
 
 def pair(env_id, count, **more):
     package = "gymnasium_robotics:" * env_id.startswith("Adroit")
-    config = {"env": package + env_id, "num_envs": count} | more
+    config = {"env": package + env_id, "num_envs": count, "seed": 0} | more
     return [envfactory.make(config, f"backend={backend}") for backend in ("sync", "envpool")]
 
 
