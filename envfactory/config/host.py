@@ -60,7 +60,9 @@ def refuse_losses(mapping: Mapping[str, Any]) -> None:
 
 def job_directory() -> str | None:
     """A `HydraConfig` that was set by hand, as in a notebook, has none."""
-    return HydraConfig.get().runtime.get("output_dir") if HydraConfig.initialized() else None
+    if not HydraConfig.initialized() or OmegaConf.is_missing(HydraConfig.get().runtime, "output_dir"):
+        return None
+    return HydraConfig.get().runtime.output_dir
 
 
 def job_overrides() -> list[str]:
