@@ -125,6 +125,12 @@ def test_a_copy_in_mid_episode_goes_on_alike_and_by_itself(kind, duplicate):
     assert_same(*({key: one[key] for key in one if not key.startswith("statistics")} for one in (ours, theirs)))
 
 
+def test_a_shallow_copy_takes_nothing_out_of_the_checkpoint():
+    env = of_kind("single", 0)
+    copy.copy(env)
+    assert "wrappers/0/time_limit/elapsed" in env.pipeline.state_dict()
+
+
 @pytest.mark.parametrize("more", [(), WORKERS])
 def test_a_closed_env_still_gives_its_state(more):
     env, other = of_kind("vector_next_step", 0, *more), of_kind("vector_next_step", 50)

@@ -54,7 +54,8 @@ class Adapter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.pipeline._env = weakref.ref(self)
+        if self.pipeline._env() is None:  # a shallow copy shares its original's
+            self.pipeline._env = weakref.ref(self)
 
     def wrappers_memory(self) -> dict[str, np.ndarray]:
         return {f"0/{key}": array for key, array in wrapper_state.take(self.env).items()}
