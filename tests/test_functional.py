@@ -142,7 +142,6 @@ def test_the_error_of_float32_statistics_in_a_long_run(rows, steps):
 
     f.store(jax.lax.fori_loop(0, steps, step, f.init(rows, like=noise)))
     found = live.statistics()["filters.mean_std"]
-    print(found["mean"][0] - 5.5 - float(noise.mean()), found["var"][0] / (1 / 12 + float(noise.var())) - 1)
     assert found["count"] == rows * steps
     assert found["mean"][0] == pytest.approx(5.5 + float(noise.mean()), abs=1e-5)
     assert found["var"][0] == pytest.approx(1 / 12 + float(noise.var()), rel=1e-5)
@@ -257,6 +256,17 @@ def test_fetch_stores_first_and_keeps_the_histories():
     assert_has_learnt(live, [0, 3])
     f.store(learn(f, state, [0]))
     assert_has_learnt(live, [0, 3, 5])
+
+
+def test_a_state_of_the_first_release_is_refused_with_the_way_to_go_on():
+    f = (live := pipeline({"filters": {"mean_std": {}}}, LINE)).functional(learn=True)
+    moments = {"count": np.array(2.0), "mean": np.array([2.0]), "var": np.array([1.0])}
+    old = {"filters.mean_std.statistics": moments, "filters.mean_std.skipped": {"rows": np.array(0)}}
+    for use in (f.store, lambda state: learn(f, state, [5])):
+        with pytest.raises(DataError, match=r"f\.init\(rows\) \| state"):
+            use(old)
+    f.store(learn(f, f.init(1) | old, [5]))
+    assert [*live.statistics()["filters.mean_std"].values()] == pytest.approx([3, 3, 8 / 3])
 
 
 def test_agents_that_share_statistics_each_add_their_own():

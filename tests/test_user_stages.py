@@ -365,3 +365,11 @@ def test_an_action_stage_on_text_passes_over_a_filler_step():
     env = envfactory.make({"env": f"{__name__}:Words", "num_envs": 2, "actions": {"mine": stage("Shouting")}})
     env.reset(seed=0)
     assert [env.step(("yes", "no"))[0]["a"] for _ in range(2)] == [("YES", "NO"), ("hi", "NO")]
+
+
+def test_the_manuals_stages_give_recorded_data_what_they_give_live(mine):
+    stacks = {"connectors": {"change": {"_target_": "mine.Change"}}} | LARGEST
+    pipeline, episode = Pipeline.from_config(stacks, LINE, LINE), {"observations": np.float32([[1], [5], [3]])}
+    pipeline.fit([episode])
+    assert largest(pipeline) == (4, 3)
+    assert pipeline.transform(episode)["observations"].tolist() == [[0.25], [1], [-0.5]]

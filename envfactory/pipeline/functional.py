@@ -148,6 +148,7 @@ class Functional:
             >>> f.store(f.init(1))
         """
         self._plan.refuse_if_following()
+        _of_state(state)
         if SOURCE not in state:
             return
         if (name := to_numpy(state[SOURCE]["name"])).ndim != 1:
@@ -200,6 +201,8 @@ def _batches(nest: Nest, values: Tree) -> Arrays:
 
 def _of_state(state: State) -> Arrays:
     """One of its arrays, which `init` made as it did all the others."""
+    if EPISODES not in state:
+        raise DataError("this state is not whole. If release 0.1.0 made it, go on from `f.init(rows) | state`.")
     return {"state from init": state[EPISODES]["over"]}
 
 
