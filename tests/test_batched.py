@@ -258,7 +258,16 @@ def test_compile_chooses_the_librarys_compiler_on_a_device(library, setting, com
     monkeypatch.setattr(jax, "jit", partial(spy, jax.jit))
     monkeypatch.setattr(torch, "compile", partial(spy, torch.compile, backend="eager", fullgraph=True))
     assert_as_our_own_vector_env(library, mode, "final_obs", f"compile={setting}")
-    assert any(isinstance(function, partial) for function in given) == compiles
+    ours = [one for one in given if getattr(one, "func", one).__module__.startswith("envfactory")]
+    assert bool(ours) == compiles
+
+
+@pytest.mark.trial
+def test_torch_compiles_the_steps_of_any_number_of_envs(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    for factor in range(1, 11):
+        env = envfactory.wrap(BatchedTapes(), f"filters.scale.factor={factor}", "compile=true")
+        np.testing.assert_allclose(env.reset(seed=0)[0], factor * BatchedTapes().reset(seed=0)[0], rtol=1e-6)
 
 
 @pytest.mark.trial

@@ -172,7 +172,12 @@ def _compile(function: Function, lineup: Lineup) -> Any:
         if library.is_jax and wanted:
             return sys.modules["jax"].jit(partial(function, lineup.on(Library(library.xp, live=False))))
         if library.is_torch and wanted is True:
-            return sys.modules["torch"].compile(partial(function, lineup), dynamic=False)
+
+            def bound(*arguments: Tree) -> tuple[State, Tree]:
+                return function(lineup, *arguments)
+
+            bound.__code__ = bound.__code__.replace()  # torch compiles one code object 8 times, and then no more
+            return sys.modules["torch"].compile(bound, dynamic=False)
     return partial(function, lineup)
 
 
