@@ -6,7 +6,6 @@ object that it owns, room for that result, and its operands. An operand is a wor
 """
 
 import ctypes
-import functools
 import os
 import re
 import string
@@ -59,7 +58,7 @@ class Table:
 
     def call(self, function: str, *operands: Word, owns: bool = False) -> Word:
         """Add a call to a function of runtime.ll, and return its result. If that is null, the program stops."""
-        return self._add(_machine().runtime[function], operands, owns)
+        return self._add(_MACHINE.runtime[function], operands, owns)
 
     def call_loop(self, body: str, *operands: Word) -> None:
         self._loops[len(self._words)] = body, len(operands)
@@ -74,12 +73,11 @@ class Table:
 
     def finish(self) -> Callable[[Any], Any]:
         """It returns the result of the last call, or None if it stopped early or is running already."""
-        machine = _machine()
-        for place, address in zip(self._loops, machine.loops(list(self._loops.values())), strict=True):
+        for place, address in zip(self._loops, _MACHINE.loops(list(self._loops.values())), strict=True):
             self._words[place] = address
         table = _Words((len(self._words) + 1,), np.int64)
         table[:], table.kept = [*self._words, 0], self._kept
-        return _python("PyCFunction_NewEx", ctypes.py_object)(machine.run, ctypes.py_object(table), None)
+        return _python("PyCFunction_NewEx", ctypes.py_object)(_MACHINE.run, ctypes.py_object(table), None)
 
 
 class _Words(np.ndarray):
@@ -189,6 +187,4 @@ class _Machine:
         return addresses
 
 
-@functools.cache
-def _machine() -> _Machine:
-    return _Machine()
+_MACHINE = _Machine()  # on import, which happens once even if two threads start to compile together

@@ -12,6 +12,7 @@ import numpy as np
 from envfactory.arrays import TRACED, Array, Library, Tree, to_numpy
 from envfactory.compiler import Program, Programs, no_program, trees
 from envfactory.pipeline.lineup import ADAPTER, ADDED, EPISODES, SHOWN, STATISTICS, Lineup, State, seeds_from
+from envfactory.pipeline.statistics import Lock
 
 Function = Callable[..., tuple[State, Tree]]  # of a lineup, a state and any trees of arrays
 Reader = Callable[[Any], Tree]
@@ -24,7 +25,8 @@ class Runner:
         readers: For a function, what converts each of its first arguments, unless they fit its program as they come.
     """
 
-    def __init__(self, lineup: Lineup, keeps_shown: bool = False, state: State | None = None) -> None:
+    def __init__(self, lineup: Lineup, keeps_shown: bool = False, state: State | None = None, gil: bool = True) -> None:
+        self._gil = gil  # without it, other threads run during the loops, at a cost of some microseconds
         self.state = lineup.new_state() if state is None else state
         self.readers: dict[Function, Sequence[Reader]] = {}
         self._set_up(lineup)
@@ -35,8 +37,8 @@ class Runner:
             self.state[part.prefix + SHOWN] = dict(zip(nest.names, nest.split(nest.zeros(part.count)), strict=True))
 
     def _set_up(self, lineup: Lineup) -> None:
-        self.lineup, self._plan, self._lock = lineup, lineup.plan, lineup.plan.lock
-        self._frozen = lineup.plan.frozen
+        self.lineup, self._plan, self._frozen = lineup, lineup.plan, lineup.plan.frozen
+        self._lock = lineup.plan.lock if lineup.statistics else Lock()
         self._compiled: dict[tuple[Function, frozenset], Any] = {}
         self._latest: dict[Function, Program] = {}
         self._rows: dict[tuple[Any, bool], Runner] = {}
@@ -44,10 +46,10 @@ class Runner:
             self.state |= {key + STATISTICS: statistics.total, key + ADDED: statistics.added}
 
     def __getstate__(self) -> tuple[object, ...]:
-        return self.lineup, self.own_state(), self.readers
+        return self.lineup, self.own_state(), self.readers, self._gil
 
     def __setstate__(self, pickled: tuple[Any, ...]) -> None:
-        lineup, self.state, self.readers = pickled
+        lineup, self.state, self.readers, self._gil = pickled
         for arrays in self.state.values():
             arrays |= trees.mapped(lineup.library.copy, arrays)  # they may have come in read-only memory
         self._set_up(lineup)
@@ -82,7 +84,7 @@ class Runner:
         for statistics in lineup.statistics:
             statistics.move_to(lineup.library)
         if (compiled := self._compiled.get((function, self._frozen))) is None:
-            compiled = self._compiled[function, self._frozen] = _compile(function, lineup)
+            compiled = self._compiled[function, self._frozen] = _compile(function, lineup, self._gil)
         if not lineup.library.host:
             new, result = compiled(state, *arguments)
             return self._keep_on_device(new, arguments, result)
@@ -164,10 +166,10 @@ class Runner:
         return self._rows[agent, learns]
 
 
-def _compile(function: Function, lineup: Lineup) -> Any:
+def _compile(function: Function, lineup: Lineup, gil: bool) -> Any:
     library, wanted = lineup.library, lineup.plan.compile
     if library.host:
-        return wanted and Programs(partial(function, lineup.on(TRACED)))
+        return wanted and Programs(partial(function, lineup.on(TRACED)), gil)
     if not lineup.on_restart and all(bound.stage.pure for bound in lineup.stages):
         if library.is_jax and wanted:
             return sys.modules["jax"].jit(partial(function, lineup.on(Library(library.xp, live=False))))

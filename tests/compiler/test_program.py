@@ -156,9 +156,9 @@ def test_nothing_leaks():
 
 def test_equal_programs_share_their_code():
     compiled(lambda x: x * 1.25 + 7, X)
-    known = len(machine._machine()._addresses)
+    known = len(machine._MACHINE._addresses)
     assert compiled(lambda x: x * 1.25 + 7, X)(X)[0, 0] == 7
-    assert len(machine._machine()._addresses) == known
+    assert len(machine._MACHINE._addresses) == known
 
 
 def test_long_chains_and_shared_values_compile():

@@ -18,9 +18,9 @@ from envfactory.envs import wrapper_state
 from envfactory.envs.adapters.base import Adapter, Seeds
 from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.adapters.specs import spec_of
+from envfactory.envs.backends.ahead import stages_ahead
 from envfactory.envs.backends.base import BlockVectorEnv, autoreset_mode
 from envfactory.envs.backends.native.pooled import PooledEnv
-from envfactory.envs.backends.workers.ahead import AfterStagesAhead, stages_ahead
 from envfactory.envs.simulators.batched import Batched, on_host
 from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline.plan import Plan
@@ -36,7 +36,8 @@ class VectorAdapter(Adapter, VectorWrapper):
         self.resets_partly: bool = getattr(env, "resets_partly", True)
         # A reset of some envs shows the others as they were.
         keeps_shown = self.resets_partly or plan.same_step or isinstance(env, Batched)
-        ahead = {group: stages_ahead(group) for group in plan.groups} if isinstance(env, AfterStagesAhead) else None
+        runs_stages = not isinstance(env, Batched) and getattr(env, "runs_stages_ahead", False)
+        ahead = {group: stages_ahead(group) for group in plan.groups} if runs_stages else None
         self._attach(config, plan, keeps_shown, ahead)
         self._autoreset, self.autoreset_mode = config.autoreset, autoreset_mode(config)
         self.single_observation_space, self.single_action_space = observation_space, action_space

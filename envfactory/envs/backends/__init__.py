@@ -9,9 +9,9 @@ from gymnasium.vector import VectorEnv
 
 from envfactory.config.settings import Config
 from envfactory.envs.backends.agents import AgentsAsEnv, make_agents_env
+from envfactory.envs.backends.ahead import AfterStagesAhead, Ahead, stages_ahead
 from envfactory.envs.backends.native import make_native
 from envfactory.envs.backends.sync import SyncEnv
-from envfactory.envs.backends.workers.ahead import AfterStagesAhead, Ahead, stages_ahead
 from envfactory.envs.backends.workers.supervisor import AsyncEnv
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
@@ -43,4 +43,4 @@ def make_vector_env(config: Config, maker: Maker, first: Any, plan: Plan) -> Vec
         ahead = Ahead(plan, first.observation_space)
         return AfterStagesAhead(AsyncEnv(config, first, make, maker.numbers, ahead), ahead)
     with contextlib.closing(first):
-        return make_native(config, maker, first)
+        return make_native(config, maker, first, plan)

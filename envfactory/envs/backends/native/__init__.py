@@ -9,20 +9,26 @@ from envfactory.envs.backends.native.ale import AlePool
 from envfactory.envs.backends.native.base import refusal
 from envfactory.envs.backends.native.entry_point import from_entry_point
 from envfactory.envs.backends.native.envpool import atari_envpool, plain_envpool
+from envfactory.envs.backends.native.frames import Frames
 from envfactory.envs.backends.native.pooled import PooledEnv
 from envfactory.envs.backends.native.rules import atari_rules, is_atari
 from envfactory.envs.simulators.maker import Maker
+from envfactory.pipeline.plan import Plan
 
 
-def make_native(config: Config, maker: Maker, first: Any) -> VectorEnv:
+def make_native(config: Config, maker: Maker, first: Any, plan: Plan) -> VectorEnv:
     """`first` is the same env as `sync` would make it, and so the measure of what the config means."""
     for key in ("per_env", "env_index_kwarg", "reset_options"):
         if getattr(config, key):
             raise refusal(config, key, "It makes and resets all its envs alike, by itself.")
     if is_atari(first):
         rules = atari_rules(config, maker, first)
-        pool = AlePool(config, rules) if config.backend == "native" else atari_envpool(config, rules)
-        return PooledEnv(pool, config, first, rules.fire, rules.lives)
+        planar = config.backend == "envpool" and len(rules.shape) == 3
+        frames = Frames(plan, config.num_envs or 1, runs_stages=not config.raw_info, channels_first=planar)
+        pool = (AlePool if config.backend == "native" else atari_envpool)(config, rules, frames)
+        env = PooledEnv(pool, config, first, frames.space, rules.fire, rules.lives)
+        env.runs_stages_ahead = not config.raw_info
+        return env
     if config.backend == "native":
         return from_entry_point(config, maker)
-    return PooledEnv(plain_envpool(config, maker, first), config, first)
+    return PooledEnv(plain_envpool(config, maker, first), config, first, first.observation_space)

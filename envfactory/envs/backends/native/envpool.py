@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.compiler import Compiled
 from envfactory.config.settings import Config
 from envfactory.envs.backends.native.base import refusal
+from envfactory.envs.backends.native.frames import Frames, Show
 from envfactory.envs.backends.native.pooled import Info
 from envfactory.envs.backends.native.rules import AtariRules
 from envfactory.envs.seeds import env_seeds
@@ -39,10 +39,10 @@ _NO_LIMIT = 2**31 - 1
 
 class EnvPool:
     def __init__(
-        self, config: Config, task: str, settings: dict[str, Any], limit: int = _NO_LIMIT, channels_first: bool = False
+        self, config: Config, task: str, settings: dict[str, Any], limit: int = _NO_LIMIT, frames: Frames | None = None
     ) -> None:
         """We keep `limit` ourselves, since EnvPool does not say when an env also terminates in its last step."""
-        self._task, self._settings, self._limit, self._channels_first = task, settings, limit, channels_first
+        self._task, self._settings, self._limit, self._frames = task, settings, limit, frames
         self._count = config.num_envs or 1
         self._open(env_seeds(config.seed, self._count))
 
@@ -58,7 +58,7 @@ class EnvPool:
         if seeds is not None and seeds != self._unused_seeds:  # it takes seeds only when it is made
             if len(index) < self._count:
                 raise ConfigError("backend=envpool seeds all its envs at once. Leave out seed, or reset_mask.")
-            self.close()
+            self.simulator.close()
             self._open(seeds)
         self._unused_seeds = None
         observations, info = self.simulator.reset(index.astype(np.int32))
@@ -70,21 +70,24 @@ class EnvPool:
         return rewards, terminated, truncated, self._take(index, observations, info, out)
 
     def _take(self, index: np.ndarray, observations: np.ndarray, info: dict, out: np.ndarray) -> Info:
-        if not self._channels_first:
-            out[index] = observations.reshape(len(index), *out.shape[1:])
+        def show_block(places: range, show: Show) -> list[None]:
+            for place in places:
+                out[index[place]] = show(observations[place], index[place])
+            return []
+
+        if self._frames:
+            self._frames.in_blocks(len(index), show_block)
         else:
-            for env, planes in zip(index, observations, strict=True):
-                out[env] = _interleaved(planes)
+            out[index] = observations.reshape(len(index), *out.shape[1:])
         return {key: values for key, values in info.items() if key not in _ITS_OWN_INFO}
 
     def close(self) -> None:
         self.simulator.close()
+        if self._frames:
+            self._frames.close()
 
 
-_interleaved = Compiled(lambda planes: np.transpose(planes, (1, 2, 0)))
-
-
-def atari_envpool(config: Config, rules: AtariRules) -> EnvPool:
+def atari_envpool(config: Config, rules: AtariRules, frames: Frames) -> EnvPool:
     task = rules.game.title().replace("_", "") + "-v5"
     if task not in require("envpool").list_all_envs() or rules.shape[:2] != _SCREEN:
         raise refusal(config, f"env={config.env}", "EnvPool lacks this game, or its screen size.")
@@ -106,7 +109,7 @@ def atari_envpool(config: Config, rules: AtariRules) -> EnvPool:
         "episodic_life": False,
         "use_fire_reset": False,
     }
-    return EnvPool(config, task, settings, channels_first=len(rules.shape) == 3)
+    return EnvPool(config, task, settings, frames=frames)
 
 
 def plain_envpool(config: Config, maker: Maker, first: Any) -> EnvPool:

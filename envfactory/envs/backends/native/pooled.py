@@ -16,7 +16,7 @@ from envfactory.envs.backends.base import autoreset_mode
 from envfactory.envs.backends.native.base import OneSimulator
 from envfactory.envs.backends.native.rules import Lives
 from envfactory.errors import ConfigError, DataError
-from envfactory.spaces.structure import describe
+from envfactory.spaces.structure import Space, describe
 from envfactory.stages.wrappers.atari import FIRE_PRESSES, NOOP, lost_a_life
 from envfactory.stages.wrappers.base import LIFE_LOST
 
@@ -36,12 +36,16 @@ class Pool(Protocol):
 
 
 class PooledEnv(OneSimulator, VectorEnv):
-    def __init__(self, pool: Pool, config: Config, like: Any, fire: bool = False, lives: Lives = "ignored") -> None:
+    runs_stages_ahead = False
+
+    def __init__(
+        self, pool: Pool, config: Config, like: Any, shown: Space, fire: bool = False, lives: Lives = "ignored"
+    ) -> None:
         self._pool, self._fire, self._lives, self._autoreset = pool, fire, lives, config.autoreset
         self.num_envs = count = config.num_envs or 1
-        self.single_observation_space, self.single_action_space = like.observation_space, like.action_space
+        self.single_observation_space, self.single_action_space = shown, like.action_space
         self.metadata, self.spec = {"autoreset_mode": autoreset_mode(config)}, like.unwrapped.spec
-        self._observations = np.zeros((count, *like.observation_space.shape), like.observation_space.dtype)
+        self._observations = np.zeros((count, *shown.shape), shown.dtype)
         self._info: Info = {}
         self._rewards = np.zeros(count)
         # A game that ended while a life was being started is not stepped again, and the next step reports its end.

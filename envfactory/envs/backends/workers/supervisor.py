@@ -18,10 +18,10 @@ from gymnasium import spaces
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from envfactory.config.settings import Config
+from envfactory.envs.backends.ahead import Ahead
 from envfactory.envs.backends.base import BlockVectorEnv, Call, Reset
 from envfactory.envs.backends.block import Outputs
 from envfactory.envs.backends.infos import Columns
-from envfactory.envs.backends.workers.ahead import Ahead
 from envfactory.envs.backends.workers.channel import channel_pair
 from envfactory.envs.backends.workers.cores import crowding, process_count
 from envfactory.envs.backends.workers.lifeline import keep_from_children

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from envfactory.envs.backends.ahead import Ahead
 from envfactory.envs.backends.base import Reset
 from envfactory.envs.backends.block import Block, Layout, Outputs
 from envfactory.envs.backends.infos import Columns
-from envfactory.envs.backends.workers.ahead import Ahead
 from envfactory.envs.backends.workers.channel import Channel
 from envfactory.envs.backends.workers.lifeline import end_with
 from envfactory.envs.backends.workers.memory import SharedBatch
@@ -81,7 +81,7 @@ class Worker:
             job.actions.unshared(self._actions),
         )
         self._copy_actions = job.actions.nest.copy
-        self._outputs, self._ahead, self._indices = Outputs(*outputs), ahead, np.array(indices)
+        self._outputs, self._ahead, self._indices = Outputs(*outputs), ahead, indices
         self.block, self._busy = Block(indices, job.layout, self._outputs, busy), busy
 
     def reset(self, requests: list[Reset]) -> Any:

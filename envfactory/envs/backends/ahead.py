@@ -1,7 +1,7 @@
-"""The first observation stages, run in the workers where they leave the main process much less to read."""
+"""The first observation stages, run by workers or threads where they leave the main thread much less to read."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,52 +41,52 @@ def stages_ahead(group: Group) -> int:
 class Ahead:
     """Runs them on a backend's observations. For many agents, those are tuples by agent with any global state last."""
 
-    def __init__(self, plan: Plan, raw_space: Space) -> None:
-        self._plan, self._by_agent = plan, bool(plan.blueprint.agents)
+    def __init__(
+        self, plan: Plan, raw_space: Space, runs_stages: bool = True, prepare: Callable[[Tree], Tree] | None = None
+    ) -> None:
+        """`prepare` is array code that lays a batch out as the space has it."""
+        self._by_agent, self._function = bool(plan.blueprint.agents), partial(_run, prepare)
+        self._naming: list[Any] = [None, None]  # the `blame` and the `envs` of the present call
         groups = [plan.group_of(agent) for agent in plan.blueprint.agents or [SOLE_AGENT]]
-        self._parts, shown = [], []
+        runners: dict[Group, Runner] = {}
+        for group in dict.fromkeys(groups):
+            if (stages := group.observations[: stages_ahead(group) * runs_stages]) or prepare:
+                one_row = Lineup(plan, {group: group.agents[:1]}, only=stages, name_row=partial(_name, self._naming))
+                runners[group] = Runner(one_row, gil=False)
+        self._runners, shown = [], []
         for group, space in itertools.zip_longest(groups, raw_space if self._by_agent else [raw_space]):
-            self._parts.append((group, stages := group.observations[: stages_ahead(group)] if group else []))
-            shown.append(stages[-1].after if stages else space)
+            self._runners.append(runner := runners.get(group))
+            shown.append(runner.lineup.stages[-1].after if runner and runner.lineup.stages else space)
         self.space = spaces.Tuple(shown) if self._by_agent else shown[0]
         self.nest, self._raw = nest_of(self.space), nest_of(raw_space)
-        self._runners: dict[Group, Runner] = {}
-        self._namer: list[Callable[[int], str]] = []
 
-    def run(self, batch: Tree, envs: np.ndarray, blame: Callable[[int], str] = "row {}".format) -> Tree:
+    def run(self, batch: Tree, envs: Sequence[int], blame: Callable[[int], str] = "row {}".format) -> Tree:
         """`blame` is given the env whose observation a stage refuses, and names it."""
-        self._namer[:] = [lambda row: blame(envs[row])]
-        pairs = zip(self._parts, batch if self._by_agent else [batch], strict=True)
-        shown = [
-            self._runner(group, stages).run(_run, values) if stages else values for (group, stages), values in pairs
-        ]
-        self._namer.clear()
+        self._naming[:] = blame, envs
+        pairs = zip(self._runners, batch if self._by_agent else [batch], strict=True)
+        shown = [runner.run(self._function, values) if runner else values for runner, values in pairs]
         return tuple(shown) if self._by_agent else shown[0]
-
-    def _runner(self, group: Group, stages: list[BoundStage]) -> Runner:
-        if group not in self._runners:
-            one_row = Lineup(self._plan, {group: group.agents[:1]}, only=stages, name_row=partial(_name, self._namer))
-            self._runners[group] = Runner(one_row)
-        return self._runners[group]
 
     def run_on_final(self, final: np.ndarray, envs: np.ndarray) -> None:
         """In place, on Gymnasium's array of an observation for each env that ended. One by one, so one program does."""
         for env in envs:
-            final[env] = self.nest.first(self.run(self._raw.read_one(final[env]), env[None]))
+            final[env] = self.nest.first(self.run(self._raw.read_one(final[env]), [env]))
 
 
-def _run(lineup: Lineup, state: State, values: Tree) -> tuple[State, Tree]:
-    return state, run_stages(lineup, lineup.parts[0], lineup.stages, state, values)
+def _run(prepare: Callable[[Tree], Tree] | None, lineup: Lineup, state: State, values: Tree) -> tuple[State, Tree]:
+    return state, run_stages(lineup, lineup.parts[0], lineup.stages, state, prepare(values) if prepare else values)
 
 
-def _name(namer: list[Callable[[int], str]], row: int) -> str:
-    return namer[0](row)
+def _name(naming: list[Any], row: int) -> str:
+    blame, envs = naming
+    return blame(envs[row])
 
 
 class AfterStagesAhead(VectorWrapper):
     """Shows an adapter what the workers made of the observations. `unwrapped` goes on giving raw ones."""
 
     env: Any
+    runs_stages_ahead = True
 
     def __init__(self, env: Any, ahead: Ahead) -> None:
         super().__init__(env)
