@@ -1,13 +1,17 @@
 """On ALE's vector env and EnvPool, a config means what it does on `sync`, or is refused."""
 
 import re
+import threading
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from golden.scripted import BatchedGames, Game
 from tools import assert_same
 
 import envfactory
 from envfactory import ConfigError, DataError
+from envfactory.envs.adapters import runner_of
 
 BREAKOUT = "atari", "env=ALE/Breakout-v5", "num_envs=2"
 
@@ -118,3 +122,31 @@ def test_an_action_out_of_range_does_not_reach_envpool():
     env.reset()
     with pytest.raises(DataError, match="Discrete"):
         env.step([0, 9])
+
+
+def test_anothers_vector_entry_point_gets_a_seed_of_31_bits():
+    def simulator(num_envs, **unused):
+        games = BatchedGames("numpy", "next_step")
+        games.reset = lambda seed, options: seeds.append(seed) or BatchedGames.reset(games)
+        return games
+
+    seeds = []
+    gym.register("Anothers-v0", Game, vector_entry_point=simulator)
+    for seed in range(8):
+        envfactory.make("env=Anothers-v0", "num_envs=3", "backend=native", f"seed={seed}").reset()
+    del gym.registry["Anothers-v0"]
+    assert len(set(seeds)) == 8 and max(seeds) + 2 < 2**31
+
+
+@pytest.mark.parametrize("backend", ["native", "envpool"])
+def test_frames_are_shrunk_on_threads_which_end_with_the_env(backend):
+    def ours():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("envfactory")]
+
+    before = ours()
+    env, raw = (envfactory.make(*BREAKOUT, f"backend={backend}", f"raw_info={raw}") for raw in (False, True))
+    assert [bound.spec.name for bound in runner_of(env).lineup.parts[0].observing] == ["frame_stack"]
+    assert_same(env.reset(seed=0)[0], (first := raw.reset(seed=0))[0])
+    assert first[1]["raw_obs"].shape == (2, 210, 160, 3)
+    env.close(), raw.close()
+    assert set(ours()) <= set(before)

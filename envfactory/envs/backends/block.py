@@ -16,6 +16,8 @@ from envfactory.errors import DataError, located
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space, is_array
 
+_NEXT_STEP = AutoresetMode.NEXT_STEP
+
 
 class Layout(NamedTuple):
     """What all blocks of a vector env have in common."""
@@ -77,7 +79,7 @@ class Block:
         dtype, shape = (observations.dtype, space.shape) if is_array(space) else (None, None)
         rewards, infos = [], {}
         # Under `next_step`, the flags of the last step say which envs this one resets.
-        waiting = ((all_terminated | all_truncated) & (self._layout.autoreset is AutoresetMode.NEXT_STEP)).tolist()
+        waiting = (all_terminated | all_truncated).tolist() if self._layout.autoreset is _NEXT_STEP else None
         all_terminated.fill(False)
         all_truncated.fill(False)
         try:
@@ -85,11 +87,12 @@ class Block:
                 self._indices, self.envs, self._actions.rows(actions, len(self.envs)), strict=True
             ):
                 busy[0], row = index, index - start
-                if waiting[row]:
+                if waiting and waiting[row]:
                     (observation, info), reward = answers.reset(env), 0.0
                 else:
                     observation, reward, terminated, truncated, info = env.step(action)
-                    reward, info = read_reward(reward), {**info} if type(info) is dict else read_info(info)
+                    reward = reward if isinstance(reward, float) else read_reward(reward)
+                    info = info.copy() if type(info) is dict else read_info(info)
                     if terminated or truncated:
                         all_terminated[row], all_truncated[row] = bool(terminated), bool(truncated)
                         observation, info = self._end_episode(index, env, observation, info)

@@ -53,7 +53,9 @@ def _packed(key: Any, indices: Iterable[int], values: Sequence[Any]) -> Any:
     kinds, first = set(map(type, values)), values[0]
     if key == FINAL_OBS or kinds <= _PYTHON_NUMBERS:
         return list(values)
-    if len(kinds) == 1 and (isinstance(first, _NUMPY_SCALARS) or (type(first) is ndarray and _alike(values))):
+    if len(kinds) == 1 and isinstance(first, _NUMPY_SCALARS) and first.dtype.kind != "m":  # that kind has units
+        return (first.dtype.str, ()), b"".join(values)
+    if kinds == {ndarray} and _alike(values):
         array = np.array(values, first.dtype.type)
         return (array.dtype.str, first.shape), array.tobytes()
     if all(isinstance(value, dict) for value in values):

@@ -56,6 +56,8 @@ class Native(OneSimulator, VectorWrapper):
             raise ConfigError(f"the native {self.unwrapped} can only reset all its envs at once. Use backend=sync.")
         if isinstance(seed, list):  # it takes one seed for all
             seed = derived_seed(seed[0], "native")
+            if seed and not type(self.simulator).__module__.startswith("gymnasium."):
+                seed %= 2**31 - self.num_envs  # others may keep it, with an env's index added, in an int32
         return self.env.reset(seed=seed, options=options)
 
     def set_attr(self, name: str, values: Any) -> None:
