@@ -142,6 +142,7 @@ def test_a_closed_env_still_gives_its_state(more):
     assert_same(other.pipeline.statistics(), env.pipeline.statistics())
 
 
+@pytest.mark.trial
 def test_a_checkpoint_goes_through_the_files_of_numpy_and_torch():
     import torch
 

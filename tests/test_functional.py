@@ -306,6 +306,10 @@ def test_a_traced_seed_draws_what_a_concrete_one_does():
     traced = jax.jit(jax.vmap(noise))(jnp.arange(3))
     np.testing.assert_allclose(traced, [noise(seed) for seed in range(3)], atol=1e-6)
     assert len(np.unique(traced)) == 6
+    for key in (jax.random.key(0), jax.random.PRNGKey(0)):
+        with pytest.raises(DataError, match=r"jax\.random\.bits"):
+            jax.jit(noise)(key)
+        np.testing.assert_allclose(jax.jit(noise)(jax.random.bits(key)), noise(int(jax.random.bits(key))), atol=1e-6)
 
 
 def test_gradients_flow_after_a_call_in_inference_mode():

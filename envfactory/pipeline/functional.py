@@ -52,6 +52,8 @@ class Functional:
         """
         if rows < 1:
             raise DataError(f"rows is {rows}; a batch has at least one")
+        if getattr(seed, "shape", ()) or "key" in str(getattr(seed, "dtype", "")):
+            raise DataError("seed must be one integer. From a key of JAX, draw it with jax.random.bits(key).")
         is_traced = "Tracer" in type(seed).__name__
         library = self._lineup(seed if is_traced else np.zeros(0) if like is None else like).library
         state = self._one_row.new_state(rows)
