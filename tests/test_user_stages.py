@@ -373,3 +373,12 @@ def test_the_manuals_stages_give_recorded_data_what_they_give_live(mine):
     pipeline.fit([episode])
     assert largest(pipeline) == (4, 3)
     assert pipeline.transform(episode)["observations"].tolist() == [[0.25], [1], [-0.5]]
+
+
+@pytest.mark.parametrize("pure", [True, False])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_stage_may_take_float16_or_work_in_it(dtype, pure, monkeypatch):
+    monkeypatch.setattr(Calling, "function", lambda values: values.astype(np.float16) / 3, raising=False)
+    monkeypatch.setattr(Calling, "pure", pure)
+    pipeline = Pipeline.from_config({"filters": {"mine": stage("Calling")}}, spaces.Box(0, 9, (1,), dtype), LINE)
+    assert_same(pipeline.reset([1]), np.array([np.float16(1) / 3], dtype))
