@@ -187,9 +187,13 @@ class Library:
     def zero_unless(self, mask: Mask, values: Array) -> Array:
         if isinstance(mask, bool):
             return values if mask else self.xp.zeros_like(values)
-        if values.dtype == self.real:
-            return self.where(mask, values, self.constant(_ZERO))
+        if self.is_torch and (name := str(values.dtype).removeprefix("torch.")) in np.sctypeDict:
+            return self.where(mask, values, self.constant(np.zeros((), name)))  # kept, so that it costs no operator
         return self.where(mask, values, self.xp.zeros((), dtype=values.dtype, device=self.device))
+
+    def count(self, mask: Array) -> Array:
+        """How many flags are true, as a float."""
+        return mask.sum(dtype=self.real) if self.is_torch else self.xp.sum(self.cast(mask, "float64"))
 
     def any(self, mask: Array) -> bool:
         """Reads a value, so on a GPU it waits."""
@@ -213,5 +217,4 @@ def lies_on_host(array: Array) -> bool:
     return "cpu" in str(getattr(array, "device", "cpu")).lower()
 
 
-_ZERO = np.array(0.0)
 HOST, TRACED = Library(), Library(compiler.xp)

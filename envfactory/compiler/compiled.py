@@ -28,8 +28,7 @@ class Programs:
 
     def fitting(self, state: Tree, *arguments: Tree) -> Program:
         """For dtypes that can't be compiled, it is one that always gives None."""
-        found = trees.leaves(arguments)
-        form = tuple([(path, x.shape, x.dtype) for path, x in found if isinstance(x, np.ndarray | np.generic)])
+        form = tuple([(path, kind) for path, leaf in trees.leaves(arguments) if (kind := _kind(leaf)) is not None])
         if form not in self._by_form:
             from envfactory.compiler.program import compile_function  # LLVM is loaded only now
 
@@ -55,6 +54,12 @@ class Compiled:
             self._latest = self._programs.fitting((), *arguments)
             result = self._latest(((), *arguments))
         return self._function(*arguments) if result is None else result
+
+
+def _kind(leaf: Tree) -> Hashable:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype
+    return leaf if isinstance(leaf, bool) else None
 
 
 def _stateless(function: Callable[..., Tree], state: Tree, *arguments: Tree) -> tuple[Tree, Tree]:

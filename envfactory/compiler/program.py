@@ -24,7 +24,9 @@ def compile_function(
 
     The program is called as `program((state, *arguments))`. It writes the next state into the arrays of `state`, and
     returns the result in new arrays. It returns None, and changes nothing, if an array has not the shape and dtype of
-    its example or is not in C order, or if a `require` fails. With `gil=False` other threads run during its loops.
+    its example or is not in C order, if a Python bool is not its example's, or if a `require` fails.
+
+    With `gil=False` other threads run during its loops.
     """
     token = graph.current.set(traced := graph.Graph())
     try:
@@ -43,9 +45,9 @@ def compile_function(
         graph.current.reset(token)
     arguments = [node for node in traced.nodes if isinstance(node, Input) and node.path[0]]
     checked = [node for node in arguments if node.dtype in graph.DTYPES]
-    return _Assembler(fuse(traced.nodes, [*checked, *changes, *changes.values(), *outputs]), gil).assemble(
-        changes, outputs, result
-    )
+    flags = {path: leaf for path, leaf in trees.leaves((None, *examples)) if isinstance(leaf, bool)}
+    kept = fuse(traced.nodes, [*checked, *changes, *changes.values(), *outputs])
+    return _Assembler(kept, gil).assemble(flags, changes, outputs, result)
 
 
 def _input(path: Path, example: object) -> object:
@@ -101,9 +103,13 @@ class _Assembler:
         self._scratch: dict[Node, np.ndarray] = {}
         self._thread: Word | None = None  # while the GIL is let go
 
-    def assemble(self, changes: dict[Node, Node], outputs: dict[Node, Node], result: Tree) -> Program:
+    def assemble(
+        self, flags: dict[Path, bool], changes: dict[Node, Node], outputs: dict[Node, Node], result: Tree
+    ) -> Program:
         """Nothing can fail once the state has begun to change."""
         table, made = self._table, {}
+        for path, flag in flags.items():
+            table.call("same", self._argument(path), table.object(flag))
         for node in self._nodes:
             if isinstance(node, Input):
                 form = table.memory(_form(node, writable=node in changes))

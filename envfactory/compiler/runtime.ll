@@ -173,6 +173,12 @@ refuse:
   ret ptr null
 }
 
+define internal ptr @same(ptr %object, ptr %wanted) alwaysinline {
+  %is_same = icmp eq ptr %object, %wanted
+  %given = select i1 %is_same, ptr %object, ptr null
+  ret ptr %given
+}
+
 define internal ptr @new_array(ptr %form) alwaysinline {
   %wanted = load { i64, i64 }, ptr %form
   %number64 = extractvalue { i64, i64 } %wanted, 0

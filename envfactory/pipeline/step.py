@@ -114,10 +114,10 @@ def show(
     return state, tuple(shown)
 
 
-def end(lineup: Lineup, state: State, last: Array, goes_on: Array) -> tuple[State, Ended]:
+def end(lineup: Lineup, state: State, last: Array, goes_on: Mask) -> tuple[State, Ended]:
     """These rows' episodes are over, and so are their games, but for those that go on after a lost life."""
-    episodes, ended = state[EPISODES], last & ~goes_on
-    flags = {"over": episodes["over"] | last, "resuming": episodes["resuming"] | (last & goes_on)}
+    episodes, ended = state[EPISODES], both(last, negated(goes_on))
+    flags = {"over": episodes["over"] | last, "resuming": either(episodes["resuming"], both(last, goes_on))}
     totals = [lineup.library.zero_unless(ended, episodes[name]) for name in ("returns", "lengths")]
     return state | {EPISODES: episodes | flags}, Ended(ended, *totals)
 
@@ -186,7 +186,7 @@ def _learn(bound: BoundStage, key: str, state: State, values: Tree, own: Arrays,
         if old := state.get(kept):
             new = bound.stage.update(values, own, old, rows)
             if "count" not in new:
-                new |= increased(old, "count", rows.xp.sum(rows.library.cast(rows.present, "float64")))
+                new |= increased(old, "count", rows.library.count(rows.present))
             state[kept] = old | new
     if skipped := state.get(key + SKIPPED):
         state[key + SKIPPED] = {"rows": skipped["rows"] + rows.xp.count_nonzero(both(offered, ~rows.present))}

@@ -21,14 +21,15 @@ REST = ".rest"  # in float32, each statistic has one of these beside it, for wha
 _LARGEST = 1e150
 
 
-def increased(statistics: Arrays, name: str, *terms: Array) -> Arrays:
-    """One statistic with these added in turn. Kahan's rest lets a term count even if it is far smaller than the sum."""
+def increased(statistics: Arrays, name: str, more: Array, less: Array = None) -> Arrays:
+    """One statistic with `less` taken off and then `more` added. Kahan's rest lets even a tiny term count."""
     total, rest = statistics[name], statistics.get(name + REST)
-    for term in terms:
-        before, term = total, term if rest is None else term + rest
-        total = before + term
-        rest = None if rest is None else term - (total - before)
-    return {name: total} if rest is None else {name: total, name + REST: rest}
+    if rest is None:
+        return {name: (total if less is None else total - less) + more}
+    for term in (more,) if less is None else (-less, more):
+        before, total = total, total + (term + rest)
+        rest = (term + rest) - (total - before)
+    return {name: total, name + REST: rest}
 
 
 def as_matrix(library: Library, batches: Sequence[Array]) -> Array:
@@ -56,7 +57,7 @@ def finite_rows(batches: Sequence[Array], rows: Rows, fix: str | None) -> Mask:
     x = as_matrix(rows.library, batches)
     finite = is_finite(rows.library, x)
     if not (fix and rows.library.checks):
-        return rows.xp.all(finite, axis=1) if x.shape[1] != 1 else finite[:, 0]
+        return rows.xp.all(finite, axis=1)
     unchanged = f"The statistics are unchanged. {fix}"
     rows.library.refuse(~finite, lambda row, column: f"holds {x[row, column]} in column {column}. {unchanged}")
     return np.ones(x.shape[0], bool)
@@ -83,14 +84,14 @@ class Statistical(BuiltIn):
     def add(self, x: Array, present: Array, moments: Arrays, library: Library) -> Arrays:
         """Squares are taken about the new mean, which keeps them small however far the data lies from 0."""
         xp, mean, zero = library.xp, moments["mean"], library.constant(_ZERO)
-        gaps, samples = xp.where(present, x - mean, zero), xp.sum(library.cast(present, "float64"))
+        gaps, samples = xp.where(present, x - mean, zero), library.count(present)
         counted = increased(moments, "count", samples)
         divisor = xp.maximum(counted["count"], library.constant(_TINY))
         move = xp.sum(gaps, axis=0) / divisor
         gaps = xp.where(present, gaps - move, zero)
         spread = (move * move * moments["count"] + xp.sum(gaps * gaps, axis=0)) / divisor
-        diluted = moments["var"] * (samples / -divisor)
-        return counted | increased(moments, "mean", move) | increased(moments, "var", diluted, spread)
+        diluted = moments["var"] * (samples / divisor)
+        return counted | increased(moments, "mean", move) | increased(moments, "var", spread, diluted)
 
     def deviation(self, moments: Arrays, library: Library) -> Array:
         deviation = library.xp.sqrt(moments["var"] + self.epsilon)
@@ -118,7 +119,7 @@ class Statistical(BuiltIn):
 
 
 _TINY_FLOAT = 1e-30  # above 0 even in float32
-_ZERO, _TINY = np.array(0.0), np.array(_TINY_FLOAT)
+_ZERO, _ONE, _TINY = np.array(0.0), np.array(1.0), np.array(_TINY_FLOAT)
 
 
 class MeanStd(Statistical, family="observation", name="mean_std"):
@@ -164,7 +165,7 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         if self.center:
             y = y - statistics["mean"]
         if self.scale:
-            y = y * (1 / self.deviation(statistics, library))  # one division for each column, not for each value
+            y = y * (library.constant(_ONE) / self.deviation(statistics, library))  # few divisions
         y = self.held(y, library)
         if self.nonfinite == "skip":
             y = library.xp.where(is_finite(library, x), y, library.xp.zeros_like(y))
@@ -229,7 +230,9 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
         return 0  # the return only feeds the statistics
 
     def usable(self, values: Array, rows: Rows) -> Array:
-        return finite_rows([values], rows, "Mend the env's reward.")
+        if rows.library.checks:
+            return finite_rows([values], rows, "Mend the env's reward.")
+        return is_finite(rows.library, values)
 
     def update(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
         return self.add(state["discounted"] + values, rows.present, statistics, rows.library)

@@ -44,8 +44,8 @@ class IdleTensors(gym.vector.VectorEnv):
         return next(self._observations), self._rewards, self._never, next(self._endings), {}
 
 
-def ours(*mode):
-    env, actions = envfactory.wrap(IdleTensors(*mode), *STACKS), torch.zeros(ROWS, *ACTION.shape)
+def ours(mode="SameStep", *settings):
+    env, actions = envfactory.wrap(IdleTensors(mode), *STACKS, *settings), torch.zeros(ROWS, *ACTION.shape)
     env.reset()
     return lambda: env.step(actions)
 
@@ -149,4 +149,11 @@ WORK = f"mean_std and normalize, {ROWS:,} rows of {WIDTH} as torch tensors"
 CASES = [
     Case(WORK, "rsl_rl's normalisers", ours, rsl_rl, ROWS),
     Case(WORK, "TorchRL's VecNormV2 and RewardSum", ours, torchrl, ROWS),
+    Case(
+        f"{WORK}, on a device's path with `compile=true`",
+        "TorchRL's VecNormV2 and RewardSum",
+        lambda: ours_as_on_a_gpu("SameStep", "compile=true"),
+        torchrl,
+        ROWS,
+    ),
 ]

@@ -84,7 +84,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         if present is not self._row_agents:
             rewards = {agent: rewards[agent] for agent in present}
         if last is not self._none and last.any():
-            (_, returns, lengths), moment = self._runner.run(step.end, last, self._none), time_ns()
+            (_, returns, lengths), moment = self._runner.run(step.end, last, False), time_ns()
             for row in np.flatnonzero(last):
                 agent = self._row_agents[row]
                 self._report(agent, infos[agent], returns.item(row), lengths.item(row), moment)

@@ -68,7 +68,7 @@ class MultiAgentVectorEnv(VectorAdapter):
         given = self._raw(last), self._line(report, REWARD), self._info_columns(info, over if restarts else None)
         shown, rewards = self._runner.run(agents_step.observe, *given, first, ~(playing | first), seen)
         self._kept["active"], ending = seen, (playing | first) & ~staying
-        ended = Ended(*self._runner.run(step.end, ending, np.zeros_like(ending))) if ending.any() else None
+        ended = Ended(*self._runner.run(step.end, ending, False)) if ending.any() else None
         self._show_state(last, filler, np.ones_like(filler))
 
         final: ByAgent = {"filler": filler, "_filler": filler.copy()}

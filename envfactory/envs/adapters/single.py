@@ -83,7 +83,7 @@ class SingleEnv(Adapter, gym.Wrapper):
     def _end_episode(self, observation: Tree, reward: float, columns: Arrays, info: dict) -> tuple[Tree, np.ndarray]:
         runner, key = self._runner, _final_key(info, observation)
         shown, paid = runner.run(hand.observe, info[key] if key else observation, reward, columns)
-        over, earned, length = runner.run(step.end, hand.YES, hand.YES if info.get(LIFE_LOST) else hand.NO)
+        over, earned, length = runner.run(step.end, hand.YES, bool(info.get(LIFE_LOST)))
         if over:
             self._report(SOLE_AGENT, info, earned.item(), length.item())
         if key:

@@ -49,8 +49,8 @@ def _pay(lineup: Lineup, state: State, rewards: Array, info: Arrays) -> tuple[St
     return step.pay(lineup, state, step.Step((), rewards, info))
 
 
-def _start(lineup: Lineup, state: State, raw: Tree, first: Array, seen: Array) -> tuple[State, Tree]:
-    state, (shown,) = step.show(lineup, step.restart(lineup, state, first), (raw,), seen, unchanged=~seen)
+def _start(lineup: Lineup, state: State, raw: Tree, first: Array, seen: Mask) -> tuple[State, Tree]:
+    state, (shown,) = step.show(lineup, step.restart(lineup, state, first), (raw,), seen, unchanged=negated(seen))
     return state, shown
 
 
@@ -66,7 +66,6 @@ class SingleAgentVectorEnv(VectorAdapter):
 
     def _use(self, library: Library) -> None:
         self._library, self._read = library, partial(read_batch, library, self._count)
-        self._nobody = library.from_numpy(np.zeros(self._count, bool))
         raw, actions, rewards, flags = (
             partial(self._read, nest) for nest in (self._part.raw_observations, self._part.actions, REWARDS, FLAGS)
         )
@@ -107,8 +106,10 @@ class SingleAgentVectorEnv(VectorAdapter):
         library, same_step = self._library, self._autoreset == "same_step"
         if same_step:
             terminated, truncated = self._read(FLAGS, terminated), self._read(FLAGS, truncated)
-        if same_step and library.any(terminated | truncated):
-            shown, rewards, terminated, truncated, filler = self._restart(raw, raw_rewards, terminated, truncated, info)
+        if same_step and library.any(done := terminated | truncated):
+            (shown, rewards), filler = self._restart(raw, raw_rewards, done, info), library.xp.zeros_like(done)
+            if library.host:
+                terminated, truncated = terminated.copy(), truncated.copy()
         else:
             self._forget_endings(info)
             columns = self._info_columns(info) if self._info_keys else {}
@@ -123,32 +124,31 @@ class SingleAgentVectorEnv(VectorAdapter):
             info["_raw_reward"] = self._everyone()
         return self._part.observations.export(shown), rewards, terminated, truncated, info
 
-    def _restart(self, raw: Tree, raw_rewards: Array, terminated: Array, truncated: Array, info: Info) -> Tree:
+    def _restart(self, raw: Tree, raw_rewards: Array, done: Array, info: Info) -> tuple[Tree, Array]:
         """`same_step`: the last observations of the episodes that ended go first, then the new ones' first."""
-        runner, library, done = self._runner, self._library, terminated | truncated
+        runner, library = self._runner, self._library
         ending, columns = dict(info.get("final_info", {})), self._info_columns(info)
         if ending and self._info_keys:
             final = self._info_columns(ending)
             columns |= {key: library.where(done, final[key], columns[key]) for key in self._info_keys}
         raw = self._read(self._part.raw_observations, raw)
         if (last := self._with_final_observations(raw, done, info)) is None:
-            rewards, seen = runner.run(_pay, raw_rewards, columns), self._everyone()  # one batch has all there is
+            rewards, seen = runner.run(_pay, raw_rewards, columns), True  # one batch has all there is
         else:
-            (shown, rewards, *_), seen = runner.run(_observe, last, raw_rewards, terminated, truncated, columns), done
+            (shown, rewards, *_), seen = runner.run(_observe, last, raw_rewards, done, done, columns), done
             info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), done
             if self._raw_info:
                 ending |= {"raw_obs": self._part.raw_observations.export(last), "_raw_obs": done}
         if ended := self._end(done, ending):
             self._report_episodes(info, ended)
         info["final_info"], info["_final_info"] = ending, done
-        flags = library.copy(terminated), library.copy(truncated), library.xp.zeros_like(done)
-        return runner.run(_start, raw, done, seen), rewards, *flags
+        return runner.run(_start, raw, done, seen), rewards
 
     def _end(self, last: Array, info: Info) -> Ended | None:
         """None if only lives were lost."""
-        goes_on = self._read(FLAGS, info[LIFE_LOST]) if LIFE_LOST in info else self._nobody
+        goes_on = self._read(FLAGS, info[LIFE_LOST]) if LIFE_LOST in info else False
         ended = Ended(*self._runner.run(step.end, last, goes_on))
-        if self._library.host and not self._library.any(ended.rows):
+        if goes_on is not False and self._library.host and not self._library.any(ended.rows):
             return None
         self._report_episodes(info, ended)
         if self._recorder:
