@@ -108,10 +108,10 @@ class Library:
             raise RowError(place[0], problem(*place))
 
     def call_python(self, function: Callable[..., Tree], *arguments: Tree, like: Tree = ()) -> Tree:
-        """`function` is called in each step, even one that is compiled. It returns arrays such as those in `like`."""
+        """`function` is given copies in each step, even a compiled one. It returns arrays such as those in `like`."""
         if self.xp is compiler.xp:
             return compiler.call_python(function, arguments, like)
-        return function(*arguments)
+        return function(*compiler.trees.mapped(self.copy, arguments))
 
     def dtype(self, name: str) -> Any:
         """This library's dtype of that name, or its 32-bit one where it has no wider."""

@@ -25,7 +25,7 @@ _MOST_LISTED = 8
 
 
 class _Tap:
-    """Keeps each element's range, and how often it was beyond `cut`. Batches are gathered, so a step pays one copy."""
+    """Keeps each element's range, and how often it was beyond `cut`. Batches are gathered, and looked at together."""
 
     def __init__(self, space: Space) -> None:
         self.nest, self._held = nest_of(space), list[Any]()
@@ -37,7 +37,7 @@ class _Tap:
         self.beyond: dict[Path, Any] = {}
 
     def look(self, values: Any, rows: np.ndarray) -> None:
-        self._held.append(self.nest.copy(values))
+        self._held.append(values)
         self._room -= len(rows)
         if self._room <= 0:
             self.settle()

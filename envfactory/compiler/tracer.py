@@ -201,17 +201,21 @@ def call_python(function: Callable[..., trees.Tree], arguments: tuple[trees.Tree
 
     It must return arrays of the shapes and dtypes of those in `like`, nested alike.
     """
-    found, wanted = trees.leaves(arguments), trees.leaves(like)
-    places = [place for place, (_, leaf) in enumerate(found) if isinstance(leaf, Traced)]
-    fixed = [leaf for _, leaf in found]
-    paths = [path for path, leaf in wanted if leaf is not None]
+    found, wanted = [leaf for _, leaf in trees.leaves(arguments)], trees.leaves(like)
+    traced = {place: leaf for place, leaf in enumerate(found) if isinstance(leaf, Traced)}
+    places, paths = list(traced), [path for path, leaf in wanted if leaf is not None]
+    # The program outlives the graph, and so keeps no traced array.
+    fixed = [None if place in traced else leaf for place, leaf in enumerate(found)]
+    nesting = trees.refilled(arguments, iter(fixed))
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
-        real = dict(zip(places, arrays, strict=True))
-        result = function(*trees.refilled(arguments, (real.get(place, leaf) for place, leaf in enumerate(fixed))))
+        real = fixed.copy()
+        for place, array in enumerate(arrays):
+            real[places[place]] = array
+        result = function(*trees.refilled(nesting, iter(real)))
         return [trees.at(result, path) for path in paths]
 
-    made = record(graph.CallPython, (), bool, [fixed[place] for place in places], call)
+    made = record(graph.CallPython, (), bool, list(traced.values()), call)
     numbers = iter(range(len(paths)))
     return trees.refilled(
         like, (x if x is None else record(graph.Returned, x.shape, x.dtype, [made], next(numbers)) for _, x in wanted)

@@ -26,7 +26,9 @@ SHOWN = "shown"  # a group's last observations, for an adapter that must show th
 EPISODES = "episodes"  # the raw `returns` and `lengths`, who is `over`, and of those who is `resuming` the same game
 ADAPTER = "adapter"  # whatever else an adapter must remember about its rows
 
-Look = Callable[[Tree, np.ndarray], None]  # is given the values of some of a group's rows, and which rows they are
+Look = Callable[
+    [Tree, np.ndarray], None
+]  # is given a copy of the values of some rows, and which they are
 Taps = Mapping[tuple[Group, str, int], Look]  # by stack, and by how many of its stages lie before
 
 
@@ -37,7 +39,7 @@ class _Tap(BuiltIn):
 
     def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         def show(values: Tree, present: np.ndarray | bool) -> tuple[()]:
-            index = everyone if present is True else everyone[present].ravel()
+            index = everyone if present is True else np.asarray(present).ravel().nonzero()[0]
             if len(index):
                 self.look(values if len(index) == len(everyone) else trees.mapped(lambda x: x[index], values), index)
             return ()

@@ -3,7 +3,9 @@
 import dataclasses
 import math
 import zlib
+from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter, methodcaller
 
 import numpy as np
 
@@ -35,42 +37,48 @@ class Batches:
         size = max(row_bytes(self._source.space), row_bytes(self._target.space))
         self._widths = [width for width in _WIDTHS if width == 1 or width * size <= _MOST_BYTES]
         self._runners: dict[int, Runner] = {}
-        self._places = [np.arange(0)]  # of the steps in the present call, for errors
+        self._places: list[Sequence[int]] = [()]  # of the steps in the present call, for errors
+        self._advance = partial(_advance, self._source)
 
     def run(self, values: Tree, starts: Array = None, last: Arrays | None = None, info: Arrays | None = None) -> Tree:
         """`starts` are the places of the episodes' first steps. `last` and `info` have an entry for each step."""
-        source, target, bound, count = self._source, self._target, self._bound, len(self._source.split(values)[0])
-        given = source.read(values, count), last or {}, info or {}
-        begins, kept_from, stops = _pieces(starts, count, self._memory)
-        width = next((one for one in self._widths if 4 * one >= len(begins)), self._widths[-1])
+        count, given = len(self._source.split(values)[0]), (values, last, info)
+        pieces = _pieces(starts, count, self._memory) if self._memory else None
+        lanes, out, keys = len(pieces[0]) if pieces else count, self._target.zeros(count), None
+        width = next((one for one in self._widths if 4 * one >= lanes), self._widths[-1])
+        if self._bound.stage.draws_random:  # other data gets other random numbers, and yet no state changes
+            seed = (self._one_row.plan.seed or 0) + _digest(self._source, values)
+            keys = random.streams([seed], np.arange(lanes + width), self._bound.path)
         with self._one_row.plan.lock:
-            runner, out = self._runner(width), target.zeros(count)
-            if bound.stage.draws_random:  # other data gets other random numbers, and yet no state changes
-                seed = (self._one_row.plan.seed or 0) + _digest(source, values)
-                keys = random.streams([seed], np.arange(len(begins) + width), bound.path)
-            for start in range(0, len(begins), width):
-                lanes = slice(start, start + width)
-                if bound.stage.draws_random:
-                    runner.write({bound.path + RANDOM: {"key": keys[lanes], "draws": 0}})
-                if not self._memory and start + width <= count:  # the commonest case needs no gathering
-                    self._places[0], all_rows = begins[lanes], np.ones(width, bool)
-                    batch = trees.mapped(lambda x, lanes=lanes: x[lanes], given)  # type: ignore[misc]
-                    target.put(out, lanes, runner.run(_advance, all_rows, all_rows, *batch))
+            runner = self._runner(width)
+            for start in range(0, lanes, width):
+                begin = start if pieces else max(min(start, count - width), 0)  # the last call overlaps, to be full
+                if keys is not None:
+                    runner.write({self._bound.path + RANDOM: {"key": keys[begin : begin + width], "draws": 0}})
+                if pieces:
+                    self._run_pieces(runner, given, out, *(one[start : start + width] for one in pieces))
                 else:
-                    self._run_pieces(runner, given, out, begins[lanes], kept_from[lanes], stops[lanes])
+                    self._run_steps(runner, given, out, begin, range(start, min(start + width, count)))
         return out
 
-    def _run_pieces(
-        self, runner: Runner, given: Tree, out: Tree, begins: Array, kept_from: Array, stops: Array
-    ) -> None:
-        width = runner.lineup.count
-        begins, kept_from, stops = (np.append(x, np.zeros(width - len(x), int)) for x in (begins, kept_from, stops))
+    def _run_steps(self, runner: Runner, given: Tree, out: Tree, begin: int, wanted: range) -> None:
+        width, own = runner.lineup.count, slice(wanted.start - begin, wanted.stop - begin)
+        self._places[0], present = range(begin, begin + width), np.zeros(width, bool)
+        index = slice(begin, begin + width) if own.stop == width else np.arange(width).clip(max=own.stop - 1)
+        present[own] = True
+        result = runner.run(self._advance, present, present, *trees.mapped(itemgetter(index), given))
+        self._target.put(out, slice(wanted.start, wanted.stop), self._target.take(result, own))
+
+    def _run_pieces(self, runner: Runner, given: Tree, out: Tree, *pieces: Array) -> None:
+        begins, kept_from, stops = padded = np.zeros((3, runner.lineup.count), int)
+        padded[:, : len(pieces[0])] = pieces
         for time in range(stops[0] - begins[0]):
             places = self._places[0] = begins + time
-            batch = trees.mapped(partial(np.take, indices=places, axis=0, mode="clip"), given)
-            result = runner.run(_advance, np.full(width, not time), present := places < stops, *batch)
-            if not (kept := present & (places >= kept_from)).all():
-                places, result = places[kept], self._target.take(result, kept)
+            batch = trees.mapped(methodcaller("take", places, 0, mode="clip"), given)
+            result = runner.run(self._advance, np.full(len(places), not time), present := places < stops, *batch)
+            kept = (present & (places >= kept_from)).nonzero()[0]
+            if len(kept) < len(places):
+                places, result = places[kept], self._target.map(methodcaller("take", kept, 0), result)
             self._target.put(out, places, result)
 
     def _runner(self, width: int) -> Runner:
@@ -81,23 +89,20 @@ class Batches:
 
 
 def _advance(
-    lineup: Lineup, state: State, first: Array, present: Array, values: Tree, last: Arrays, info: Arrays
+    source: Nest, lineup: Lineup, state: State, first: Array, present: Array, values: Tree, last: Arrays, info: Arrays
 ) -> tuple[State, Tree]:
-    state = step.restart(lineup, state, first) | {LAST: last}
+    state, values = step.restart(lineup, state, first) | {LAST: last}, source.conform(lineup.library, values)
     values = step.run_stages(lineup, lineup.parts[0], lineup.stages, state, values, present, info)
     del state[LAST]
     return state, values
 
 
-def _step_name(places: list[np.ndarray], row: int) -> str:
+def _step_name(places: list[Sequence[int]], row: int) -> str:
     return f"row 0, step {places[0][row]}"
 
 
 def _pieces(starts: np.ndarray, count: int, memory: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each begins, where its outputs start to count, and where it stops. The longest comes first."""
-    if not memory:
-        places = np.arange(count + 1)
-        return places[:-1], places[:-1], places[1:]
     kept_from = begins = starts = np.unique(starts[starts < count])
     if memory < math.inf:
         length = max(min(_PIECE, count // _FEWEST_PIECES), 2 * int(memory))

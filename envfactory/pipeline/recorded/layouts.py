@@ -94,9 +94,9 @@ def read_steps(fields: Fields, observations: Nest, actions: Nest | None, info_ke
         ends |= flags
     return Steps(
         count,
-        _read(observations, given[OBSERVATIONS], seen),
+        _read_observations(observations, given[OBSERVATIONS], seen),
         seen > count,
-        _read(observations, given[NEXT], count) if NEXT in given else None,
+        _read_observations(observations, given[NEXT], count) if NEXT in given else None,
         _read(actions, given[ACTIONS], count) if ACTIONS in given and actions else None,
         rewards,
         ends,
@@ -115,6 +115,12 @@ def _length(nest: Nest, values: Tree) -> int:
 
 def _read(nest: Nest, values: Tree, count: int) -> Tree:
     return nest.read(values, count) if count else nest.zeros(0)
+
+
+def _read_observations(nest: Nest, values: Tree, count: int) -> Tree:
+    """Datasets keep float32 for a space of float64. The first stage widens it, which saves a copy of all the data."""
+    is_narrow = type(values) is np.ndarray and (values.dtype, nest.space.dtype) == (np.float32, np.float64)
+    return values if is_narrow and values.shape == (count, *nest.space.shape) else _read(nest, values, count)
 
 
 def _info_column(given: Fields, key: str, count: int) -> np.ndarray | None:

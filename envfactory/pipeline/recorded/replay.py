@@ -52,7 +52,7 @@ class Replay:
                 part.actions.put(part.actions.join([last[name] for name in part.actions.names]), later, actions)
         for bound in part.observing:
             values = self.batches[bound].run(values, starts, last if bound.stage.sees_last_step else None)
-        return values if part.observing else part.observations.copy(values)
+        return values if part.observing else part.observations.copy(part.observations.read(values, count))
 
     def invert(self, actions: Tree) -> Tree:
         """Recorded actions, from the env's side to the policy's."""

@@ -202,7 +202,7 @@ class Watch:
         if other_tap:
             other_tap(values, rows)
         if len(rows) == self._count:
-            self.latest = self._nest.copy(values)
+            self.latest = values
         else:
             self.latest = self._nest.copy(self.latest)
             self._nest.put(self.latest, in_sb3[rows], values)
