@@ -177,7 +177,7 @@ class _Machine:
         module.triple, module.data_layout = self._target.triple, str(self._target.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = True
+        options.loop_vectorization = options.slp_vectorization = True
         passes = llvm.create_pass_builder(self._target, options)
         passes.getModulePassManager().run(module, passes)
         self._engine.add_module(module)
