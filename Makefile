@@ -5,10 +5,10 @@ PEERS := gymnasium-robotics pyvers rsl-rl-lib rware tensordict torchrl
 # The newest Python that all our dependencies have wheels for: a version for uv to find, or a path.
 NEWEST_PYTHON ?= 3.14
 # The tests that need no trainer and no browser, and what they do need.
-CORE_TESTS := -m "not trial" tests/golden $(patsubst %,tests/test_%.py, \
-	agents boundaries checkpoints cli config contract copies evaluate faults gymnasium_tools metrics \
-	multirun_report pipeline_file properties record recorded_data sharing stages stages_of_recipes statistics \
-	sweeps user_stages vector workers wrappers yaml_files) \
+CORE_TESTS := -m "not trial" tests/golden tests/compiler tests/cli tests/envs/records/test_record.py $(foreach name, \
+	agents boundaries checkpoints config contract copies evaluate faults gymnasium_tools metrics multirun_report \
+	pipeline_file properties recorded_data sharing stages stages_of_recipes statistics sweeps user_stages vector \
+	workers wrappers yaml_files,$(shell find tests -name test_$(name).py)) \
 	$(patsubst %,--deselect 'tests/golden/test_golden.py::test_every_answer_is_the_releases[%', batched_torch functional_torch)
 CORE_NEEDS := -e ".[atari,joblib,minari,minigrid,mujoco,multiagent,video]" hypothesis jsonschema psutil pytest-xdist
 
@@ -29,7 +29,7 @@ test-lowest: .venv/.dev
 	$(BIN)/uv pip compile -q pyproject.toml --extra rllib > /dev/null
 	$(BIN)/uv pip compile -q pyproject.toml --resolution lowest-direct --no-deps > .venv/lowest/bounds.txt
 	$(BIN)/uv pip install -q --python .venv/lowest --constraint .venv/lowest/bounds.txt $(CORE_NEEDS)
-	.venv/lowest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) tests/test_plugin.py
+	.venv/lowest/bin/pytest -n 2 --dist loadfile -q $(CORE_TESTS) tests/config/test_plugin.py
 
 # Without the tests in a host app, since Hydra 1.3's own @hydra.main fails on Python 3.14.
 test-newest: .venv/.dev

@@ -8,12 +8,12 @@ from pathlib import Path
 from types import FunctionType
 
 import envfactory
+from envfactory.cli.reference.catalogue import catalogue
+from envfactory.cli.reference.schema import schema
 from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options, summary
 from envfactory.config.settings import Evaluation, Settings
 from envfactory.pipeline.functional import Functional
-from envfactory.reference.catalogue import catalogue
-from envfactory.reference.schema import schema
 from envfactory.stages.params import describe_type, format_value, parameters
 from envfactory.stages.spec import Common
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from envfactory.factory import make, make_eval, wrap
     from envfactory.interop import to_rllib, to_sb3
     from envfactory.interop.copies import copies
-    from envfactory.learners import Learner, Turn
+    from envfactory.lab.learners import Learner, Turn
     from envfactory.pipeline import Pipeline, sync
     from envfactory.stages import Context, Rows, Stage
     from envfactory.stages.params import param
@@ -41,11 +41,11 @@ __all__ = [
 # Imported on first use, so that `--help` is quick and a deployed pipeline never loads Hydra.
 _HOMES = {
     "Context": "stages",
-    "Learner": "learners",
+    "Learner": "lab.learners",
     "Pipeline": "pipeline",
     "Rows": "stages",
     "Stage": "stages",
-    "Turn": "learners",
+    "Turn": "lab.learners",
     "copies": "interop.copies",
     "load_config": "config.load",
     "make": "factory",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from envfactory.advice.stacks import warn_of_stacks
+from envfactory.config.advice.stacks import warn_of_stacks
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config

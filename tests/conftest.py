@@ -2,7 +2,9 @@ import gc
 import json
 import os
 import signal
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,7 +13,11 @@ from envfactory.cli import main
 from envfactory.envs.simulators import numbers
 
 os.environ |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "OMP_NUM_THREADS": "1"}
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+# Configs name envs and stages by the bare names of the helpers and the tests, also in the processes that tests start.
+_HERE = Path(__file__).parent
+_FOLDERS = sorted({str(path.parent) for path in _HERE.rglob("*.py") if path.parent.name != "golden"})
+sys.path[:0] = _FOLDERS
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_FOLDERS, os.environ.get("PYTHONPATH")]))
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -9,12 +9,12 @@ from hydra.plugins.completion_plugin import CompletionPlugin
 from omegaconf import DictConfig, OmegaConf
 
 from envfactory.cli import COMMANDS
+from envfactory.cli.reference.catalogue import catalogue
 from envfactory.config.compose import Request
 from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options
 from envfactory.config.settings import Evaluation, Settings
 from envfactory.errors import ConfigError, suggest
-from envfactory.reference.catalogue import catalogue
 from envfactory.stages.params import parameters
 from envfactory.stages.spec import STACKS, common_keys
 from envfactory.stages.stack import ORDER

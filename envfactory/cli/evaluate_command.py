@@ -5,7 +5,7 @@ from pathlib import Path
 
 from envfactory.cli.output import Output
 from envfactory.cli.scores import score_lines, title
-from envfactory.runs.finished import open_run
+from envfactory.lab.runs.finished import open_run
 
 
 def execute(options: argparse.Namespace) -> Output:

@@ -6,20 +6,20 @@ import dataclasses
 import numpy as np
 import tree
 
-from envfactory.advice import Advice
-from envfactory.advice.layout import Layout
-from envfactory.advice.stacks import stack_warnings
 from envfactory.cli.explanation import Facts, draw
 from envfactory.cli.output import Output
+from envfactory.cli.reference.catalogue import catalogue
+from envfactory.config.advice import Advice
+from envfactory.config.advice.layout import Layout
+from envfactory.config.advice.stacks import stack_warnings
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
 from envfactory.envs.backends.workers.cores import crowding, process_count
 from envfactory.errors import ConfigError
 from envfactory.factory import checked_plan
-from envfactory.learners import read_learner
+from envfactory.lab.learners import read_learner
 from envfactory.pipeline import file
 from envfactory.pipeline.plan import BoundStage, Group, Plan
-from envfactory.reference.catalogue import catalogue
 from envfactory.spaces.structure import describe, dotted
 from envfactory.stages.spec import STACKS, Spec
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from envfactory.cli.output import Output
 from envfactory.errors import ConfigError, suggest
+from envfactory.lab.runs import directory as files
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.plan import Plan
-from envfactory.runs import directory as files
 
 
 def execute(options: argparse.Namespace) -> Output:
@@ -38,7 +38,7 @@ def _agent_named(plan: Plan, name: str | None) -> Hashable:
 
 
 def _run_policy(directory: Path, agent: Hashable, path: Path) -> Path:
-    from envfactory.runs.finished import open_run  # loads Hydra, which a pipeline file has no use for
+    from envfactory.lab.runs.finished import open_run  # loads Hydra, which a pipeline file has no use for
 
     with open_run(directory) as run:
         run.learner.export_onnx(path, agent)

@@ -7,10 +7,10 @@ from typing import Any
 from rich.text import Text
 
 from envfactory.cli.output import Output, lines, table
+from envfactory.cli.reference.catalogue import Entry, catalogue
+from envfactory.cli.reference.schema import schema
 from envfactory.config.layers import GROUPS
 from envfactory.config.presets import options, summary
-from envfactory.reference.catalogue import Entry, catalogue
-from envfactory.reference.schema import schema
 from envfactory.stages.params import format_value
 
 

@@ -8,16 +8,16 @@ from rich.table import Table
 from rich.text import Text
 
 from envfactory.cli.output import Output, table
-from envfactory.envs.metrics import RETURN
-from envfactory.reports.across import Effect, Overall
-from envfactory.reports.jobs import Measure
-from envfactory.reports.ranking import FIRST, Entry, Ranking, Variant
-from envfactory.reports.report import write_report
-from envfactory.reports.results import EnvResults, Results
-from envfactory.reports.statistics import CONFIDENCE
-from envfactory.reports.verdict import verdict
-from envfactory.runs.wording import number
-from envfactory.sweeps.directory import PAGE, TABLE, label
+from envfactory.envs.records.metrics import RETURN
+from envfactory.lab.reports.across import Effect, Overall
+from envfactory.lab.reports.jobs import Measure
+from envfactory.lab.reports.ranking import FIRST, Entry, Ranking, Variant
+from envfactory.lab.reports.report import write_report
+from envfactory.lab.reports.results import EnvResults, Results
+from envfactory.lab.reports.statistics import CONFIDENCE
+from envfactory.lab.reports.verdict import verdict
+from envfactory.lab.runs.wording import number
+from envfactory.lab.sweeps.directory import PAGE, TABLE, label
 
 
 def execute(options: argparse.Namespace) -> Output:

@@ -9,8 +9,8 @@ from envfactory.cli.scores import score_lines, title
 from envfactory.config.compose import Request
 from envfactory.config.hydra_settings import load_hydra, output_directory
 from envfactory.config.settings import check
-from envfactory.runs.directory import claim
-from envfactory.runs.run import Run
+from envfactory.lab.runs.directory import claim
+from envfactory.lab.runs.run import Run
 
 
 def execute(options: argparse.Namespace) -> Output:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from envfactory.config.settings import Config
-from envfactory.runs.wording import number
+from envfactory.lab.runs.wording import number
 
 _MOST_SHOWN = 8
 

@@ -10,8 +10,8 @@ from envfactory.config.compose import Request
 from envfactory.config.hydra_settings import load_hydra
 from envfactory.config.yaml_file import as_yaml, without_blanks
 from envfactory.errors import ConfigError
-from envfactory.runs.run import resolved
-from envfactory.sweeps.grid import expand
+from envfactory.lab.runs.run import resolved
+from envfactory.lab.sweeps.grid import expand
 
 
 def execute(options: argparse.Namespace) -> Output:

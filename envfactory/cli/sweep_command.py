@@ -12,11 +12,11 @@ from envfactory.cli.output import Output, progress_bar, say, warning
 from envfactory.config.compose import Request
 from envfactory.config.hydra_settings import load_hydra, output_directory
 from envfactory.errors import ConfigError
-from envfactory.runs.directory import OK
-from envfactory.runs.wording import number
-from envfactory.sweeps.directory import Job, Sweep, claim, label, read_sweep
-from envfactory.sweeps.launch import launch, unfinished
-from envfactory.sweeps.preflight import check_sweep
+from envfactory.lab.runs.directory import OK
+from envfactory.lab.runs.wording import number
+from envfactory.lab.sweeps.directory import Job, Sweep, claim, label, read_sweep
+from envfactory.lab.sweeps.launch import launch, unfinished
+from envfactory.lab.sweeps.preflight import check_sweep
 
 
 def execute(options: argparse.Namespace) -> Output:

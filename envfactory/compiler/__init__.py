@@ -13,9 +13,10 @@ Read it in this order:
 A program is for fixed shapes and dtypes, so all but a `take`'s addresses are known to be in bounds before it runs.
 """
 
-from envfactory.compiler.compiled import Compiled, Program, Programs, no_program
+from envfactory.compiler.compiled import Compiled, Programs, no_program
 from envfactory.compiler.functions import xp
 from envfactory.compiler.graph import Untraceable
 from envfactory.compiler.tracer import Traced, call_python, require
+from envfactory.compiler.trees import Program
 
 __all__ = ["Compiled", "Program", "Programs", "Traced", "Untraceable", "call_python", "no_program", "require", "xp"]

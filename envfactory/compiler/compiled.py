@@ -7,9 +7,7 @@ import numpy as np
 
 from envfactory.compiler import trees
 from envfactory.compiler.graph import UntraceableDtype
-from envfactory.compiler.trees import Tree
-
-Program = Callable[[tuple[Tree, ...]], Tree]
+from envfactory.compiler.trees import Program, Tree
 
 
 def no_program(arguments: tuple[Tree, ...]) -> None:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from envfactory.compiler import graph, trees
-from envfactory.compiler.compiled import Program
 from envfactory.compiler.fusing import fuse
 from envfactory.compiler.graph import CallPython, Constant, Input, Node, Require, Reshape, Returned, Ufunc
 from envfactory.compiler.loops import loops_for
 from envfactory.compiler.machine import ARGUMENT, Table, Word, inner_loop
 from envfactory.compiler.tracer import Traced, lift, record
-from envfactory.compiler.trees import Path, Tree
+from envfactory.compiler.trees import Path, Program, Tree
 
 _IN_C_ORDER_AND_ALIGNED, _WRITABLE = 0x101, 0x400  # NumPy's flags
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[Hashable, ...]
+Program: TypeAlias = Callable[[tuple[Tree, ...]], Tree]
 
 
 def leaves(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:

@@ -27,7 +27,7 @@ def to_sb3(env: object) -> "VecEnv":
         (4, 3)
     """
     require("stable_baselines3")
-    from envfactory.interop.adapters.sb3.normalize import as_vec_env
+    from envfactory.interop.trainers.sb3.normalize import as_vec_env
 
     return as_vec_env(env)
 
@@ -52,6 +52,6 @@ def to_rllib(algorithm_config: "AlgorithmConfig", *config: Source) -> "Algorithm
         ['adversary', 'agent']
     """
     require("ray.rllib")
-    from envfactory.interop.adapters.rllib.configure import configure
+    from envfactory.interop.trainers.rllib.configure import configure
 
     return configure(algorithm_config, read_config(*config))

@@ -11,7 +11,7 @@ from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import plan_of
-from envfactory.envs.attempts import watch
+from envfactory.envs.records.attempts import watch
 from envfactory.factory import Env, build
 from envfactory.pipeline.plan import Plan
 from envfactory.stages.params import Parameter

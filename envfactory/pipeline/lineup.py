@@ -26,9 +26,7 @@ SHOWN = "shown"  # a group's last observations, for an adapter that must show th
 EPISODES = "episodes"  # the raw `returns` and `lengths`, who is `over`, and of those who is `resuming` the same game
 ADAPTER = "adapter"  # whatever else an adapter must remember about its rows
 
-Look = Callable[
-    [Tree, np.ndarray], None
-]  # is given a copy of the values of some rows, and which they are
+Look = Callable[[Tree, np.ndarray], None]  # is given a copy of the values of some rows, and which they are
 Taps = Mapping[tuple[Group, str, int], Look]  # by stack, and by how many of its stages lie before
 
 

@@ -1,13 +1,6 @@
-"""The stage protocol, and every stage. A module in this package registers its stages by being here."""
+"""The protocols of stages and of wrappers, and every stage."""
 
-import importlib
-import pkgutil
-
-from envfactory.stages.base import REGISTRY, Context, Stage
+from envfactory.stages.base import Context, Stage, registry
 from envfactory.stages.rows import Rows
 
-__all__ = ["REGISTRY", "Context", "Rows", "Stage"]
-
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    if "._" not in _module.name:  # a private module may need an optional package
-        importlib.import_module(_module.name)
+__all__ = ["Context", "Rows", "Stage", "registry"]

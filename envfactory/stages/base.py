@@ -1,5 +1,8 @@
 """The stage protocol: a stage is written once, over a batch of rows, and knows nothing about environments."""
 
+import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -15,7 +18,18 @@ from envfactory.stages.params import Declared
 from envfactory.stages.rows import Rows
 
 # Family, then type name. A class enters by naming its type: `class Sign(BuiltIn, family="reward", name="sign")`.
-REGISTRY: dict[str, dict[str, Any]] = {"wrapper": {}, "observation": {}, "reward": {}, "action": {}}
+_CLASSES: dict[str, dict[str, Any]] = {"wrapper": {}, "observation": {}, "reward": {}, "action": {}}
+_HOMES = "envfactory.stages", "envfactory.envs.wrappers"
+
+
+@functools.cache
+def registry() -> dict[str, dict[str, Any]]:
+    """A module registers its stages by being in one of the homes, which are searched when a name is first looked up."""
+    for home in _HOMES:
+        for module in pkgutil.iter_modules(importlib.import_module(home).__path__):
+            if not module.name.startswith("_"):  # a private module may need an optional package
+                importlib.import_module(f"{home}.{module.name}")
+    return _CLASSES
 
 
 class Registered(Declared):
@@ -23,7 +37,7 @@ class Registered(Declared):
 
     def __init_subclass__(cls, family: str | None = None, name: str | None = None) -> None:
         super().__init_subclass__()
-        if family and name and REGISTRY[family].setdefault(name, cls) is not cls:
+        if family and name and _CLASSES[family].setdefault(name, cls) is not cls:
             raise TypeError(f"there is already a {family} stage named {name}")
 
 

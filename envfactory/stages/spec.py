@@ -8,10 +8,10 @@ from typing import Any, Literal, get_args
 
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import locate
-from envfactory.stages.base import REGISTRY, Stage
+from envfactory.stages.base import Stage, registry
+from envfactory.stages.foreign_wrapper import ForeignWrapper
 from envfactory.stages.params import Declared, format_value, is_null, param, parameters, read_arguments, read_parameters
 from envfactory.stages.user import guard
-from envfactory.stages.wrappers.foreign import ForeignWrapper
 
 # Each stack, in the order in which they are shown, and the family of stages that it takes.
 STACKS = {
@@ -65,14 +65,14 @@ class Spec:
 
     @property
     def alters_steps(self) -> bool:
-        return self.stack == "wrappers" and (self.type is None or REGISTRY["wrapper"][self.type].alters_steps)
+        return self.stack == "wrappers" and (self.type is None or registry()["wrapper"][self.type].alters_steps)
 
     @property
     def shapes_statistics(self) -> bool:
         """Whether statistics that were gathered without it are of no use with it."""
         if self.stack != "wrappers" or self.type is None:
             return True
-        return self.alters_steps and not REGISTRY["wrapper"][self.type].only_ends_episodes
+        return self.alters_steps and not registry()["wrapper"][self.type].only_ends_episodes
 
     def as_mapping(self) -> dict[str, Any]:
         """The stage as a config would write it, with every default spelt out."""
@@ -85,7 +85,7 @@ class Spec:
 
     def changed(self) -> dict[str, Any]:
         """What `as_mapping` gives, without the parameters that have their default."""
-        declared = parameters(REGISTRY[STACKS[self.stack]][self.type]) if self.type else {}
+        declared = parameters(registry()[STACKS[self.stack]][self.type]) if self.type else {}
         defaults = {name for name, one in declared.items() if one.default == self.params[name]}
         return {key: value for key, value in self.as_mapping().items() if key not in defaults}
 
@@ -98,7 +98,7 @@ class Spec:
         return self._class()(**self.params)
 
     def _class(self) -> Any:
-        return locate(self.target) if self.target else REGISTRY[STACKS[self.stack]][self.type or ""]
+        return locate(self.target) if self.target else registry()[STACKS[self.stack]][self.type or ""]
 
 
 def _is_common(stack: str, key: str, written: Mapping[str, Any]) -> bool:
@@ -108,7 +108,7 @@ def _is_common(stack: str, key: str, written: Mapping[str, Any]) -> bool:
 
 
 def _default_when(stack: str, kind: str | None) -> str:
-    return REGISTRY[STACKS[stack]][kind].default_when if kind else "always"
+    return registry()[STACKS[stack]][kind].default_when if kind else "always"
 
 
 def read_common(stack: str, name: str, written: Mapping[str, Any]) -> Common:
@@ -127,7 +127,7 @@ def read_spec(stack: str, name: str, written: Mapping[str, Any], import_targets:
         raise ConfigError(f"{path} has both type={common.type} and _target_={common._target_}. Keep one.")
     kind = None if common._target_ else _registered_type(stack, common.type or name, path, "type" in written)
     if kind is not None:
-        params = read_parameters(REGISTRY[STACKS[stack]][kind], given, path, common_keys(stack))
+        params = read_parameters(registry()[STACKS[stack]][kind], given, path, common_keys(stack))
     else:
         params = _target_parameters(stack, common._target_ or "", given, path) if import_targets else given
     spec = Spec(
@@ -142,18 +142,18 @@ def read_spec(stack: str, name: str, written: Mapping[str, Any], import_targets:
     )
     if kind is not None:
         with located(path):
-            REGISTRY[STACKS[stack]][kind](**params)  # checks the parameters against one another
+            registry()[STACKS[stack]][kind](**params)  # checks the parameters against one another
     return spec
 
 
 def _registered_type(stack: str, written: str, path: str, explicit: bool) -> str:
-    kind, known = written.lower(), REGISTRY[STACKS[stack]]
+    kind, known = written.lower(), registry()[STACKS[stack]]
     if kind in known:
         return kind
-    homes = [other for other, family in STACKS.items() if kind in REGISTRY[family] and other != "state_filters"]
+    homes = [other for other, family in STACKS.items() if kind in registry()[family] and other != "state_filters"]
     fix = suggest(kind, known)
     if homes:  # the same word may mean another thing there, so say what it does
-        does = str(inspect.getdoc(REGISTRY[STACKS[homes[0]]][kind])).splitlines()[0]
+        does = str(inspect.getdoc(registry()[STACKS[homes[0]]][kind])).splitlines()[0]
         fix = f'One of that name belongs in {" or ".join(homes)}: "{does}" If you meant another: {fix}'
     elif not explicit:
         fix += f" For a name of your own, also set {path}.type or {path}._target_."

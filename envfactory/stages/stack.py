@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from envfactory.errors import ConfigError, suggest
-from envfactory.stages.base import REGISTRY
+from envfactory.stages.base import registry
 from envfactory.stages.params import Blank, Parameter, as_flag, format_value, is_null, parameters
 from envfactory.stages.spec import STACKS, Common, Spec, common_keys, read_common, read_spec
 
@@ -33,7 +33,7 @@ def as_mapping(stack: str, written: Any) -> dict[str, Any]:
         written = _from_list(stack, written)
     if not isinstance(written, Mapping):
         raise ConfigError(f"{stack} is {written!r}, but must be a mapping or a list of stages. For none, write {{}}.")
-    known = REGISTRY[STACKS[stack]]
+    known = registry()[STACKS[stack]]
     return {
         str(name): entry if name == ORDER else _stage_entry(stack, str(name), entry)
         for name, entry in fold_case(written, [*known, ORDER], f"{stack}.").items()
@@ -74,7 +74,7 @@ def _stage_entry(stack: str, name: str, entry: Any) -> Any:
             f"{path} is {shown}, which could mean on or off. To switch it on, write {path}={{}} "
             f"(in a file, `{name}: {{}}`); to switch it off, {path}.enabled=false; to remove it, ~{path}."
         )
-    cls = REGISTRY[STACKS[stack]].get(str(entry.get("type", name) if isinstance(entry, Mapping) else name).lower())
+    cls = registry()[STACKS[stack]].get(str(entry.get("type", name) if isinstance(entry, Mapping) else name).lower())
     own = list(parameters(cls)) if cls else []
     if not isinstance(entry, Mapping):
         example = f"{path}.{own[0]}={format_value(entry)}" if own else f"{path}={{}}"
@@ -99,12 +99,12 @@ def read_stack(stack: str, written: Any, import_targets: bool = True) -> tuple[S
 
 
 def _only_incomplete(stack: str, name: str, entry: Mapping[str, Any]) -> bool:
-    return name in REGISTRY[STACKS[stack]] and set(entry) <= set(common_keys(stack))
+    return name in registry()[STACKS[stack]] and set(entry) <= set(common_keys(stack))
 
 
 def _ordered(stack: str, order: Sequence[str], entries: dict[str, Any]) -> list[str]:
     """The names in `order`. One that is a type and not yet in `entries` is added with its defaults."""
-    known = REGISTRY[STACKS[stack]]
+    known = registry()[STACKS[stack]]
     names = [name if name in entries else name.lower() for name in order]
     for name in names:
         if name not in entries and name not in known:

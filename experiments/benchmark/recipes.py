@@ -15,8 +15,8 @@ import gymnasium as gym
 import numpy as np
 
 import envfactory
-from envfactory.envs import record
 from envfactory.envs.adapters import adapter_of
+from envfactory.envs.records import record
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.runner import Runner

@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envfactory.config.settings import Config
-from envfactory.envs import wrapper_state
+from envfactory.envs.adapters import wrapper_state
 from envfactory.envs.adapters.episode_report import add_report
-from envfactory.envs.opponents import share_stages
-from envfactory.envs.record import Recorder, start_record
-from envfactory.envs.starts import Starts
+from envfactory.envs.adapters.opponents import share_stages
+from envfactory.envs.adapters.starts import Starts
+from envfactory.envs.records.record import Recorder, start_record
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.lineup import EPISODES, Lineup
 from envfactory.pipeline.pipeline import ROWS

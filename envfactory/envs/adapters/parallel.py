@@ -22,7 +22,7 @@ from envfactory.pipeline.lineup import ADAPTER
 from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.step import Batches
 from envfactory.spaces.nest import Nest
-from envfactory.stages.wrappers.base import still_playing
+from envfactory.stages.wrapper import still_playing
 
 ByAgent = dict[Any, Any]
 

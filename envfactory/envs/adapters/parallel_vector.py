@@ -12,7 +12,7 @@ from envfactory.envs.adapters import agents_step
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
 from envfactory.envs.backends.agents import INFOS, LAST_STATE, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
-from envfactory.envs.record import Recorder
+from envfactory.envs.records.record import Recorder
 from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import ADAPTER

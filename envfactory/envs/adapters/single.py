@@ -17,7 +17,7 @@ from envfactory.envs.simulators import answers
 from envfactory.envs.simulators.layers import layers
 from envfactory.pipeline import hand, step
 from envfactory.pipeline.plan import SOLE_AGENT, Plan
-from envfactory.stages.wrappers.base import LIFE_LOST
+from envfactory.stages.wrapper import LIFE_LOST
 
 
 def _final_key(info: dict[str, Any], observation: Tree) -> str | None:

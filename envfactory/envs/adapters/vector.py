@@ -17,7 +17,7 @@ from envfactory.pipeline.lineup import EPISODES, Lineup, State
 from envfactory.pipeline.plan import REWARDS, SOLE_AGENT, Plan
 from envfactory.pipeline.step import Ended
 from envfactory.spaces.nest import Nest, nest_of
-from envfactory.stages.wrappers.base import LIFE_LOST
+from envfactory.stages.wrapper import LIFE_LOST
 
 Info = dict[str, Any]
 StepResult = tuple[Tree, Array, Array, Array, Info]

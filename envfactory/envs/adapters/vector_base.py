@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.config.settings import Config
-from envfactory.envs import wrapper_state
+from envfactory.envs.adapters import wrapper_state
 from envfactory.envs.adapters.base import Adapter, Seeds
 from envfactory.envs.adapters.episode_report import add_report
 from envfactory.envs.adapters.specs import spec_of

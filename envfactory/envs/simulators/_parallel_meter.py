@@ -7,17 +7,13 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from envfactory.arrays import Tree
-from envfactory.envs.simulators.meter import SIMULATOR_RETURN
-from envfactory.stages.wrappers.memory import (
-    Remembering,
-)
+from envfactory.envs.wrappers.memory import Remembering
 
 
 class ParallelMeter(Remembering, BaseParallelWrapper):
-    name_in_checkpoints = SIMULATOR_RETURN
-
-    def __init__(self, env: ParallelEnv) -> None:
+    def __init__(self, env: ParallelEnv, key: str) -> None:
         super().__init__(env)
+        self._key = self.name_in_checkpoints = key
         self._returns: dict[Any, float] = {}
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
@@ -29,7 +25,7 @@ class ParallelMeter(Remembering, BaseParallelWrapper):
         infos = {**infos}
         for agent, reward in rewards.items():
             total = self._returns[agent] = self._returns.get(agent, 0.0) + reward
-            infos[agent] = {**infos.get(agent, {}), SIMULATOR_RETURN: total}
+            infos[agent] = {**infos.get(agent, {}), self._key: total}
         return observations, rewards, terminations, truncations, infos
 
     def memory(self) -> dict[str, Tree]:

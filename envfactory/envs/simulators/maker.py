@@ -15,11 +15,12 @@ from envfactory.envs.simulators.meter import metered
 from envfactory.envs.simulators.numbers import Lease, lease_free
 from envfactory.envs.simulators.quirks import refuse_taken_names, refuse_undivided_agents
 from envfactory.envs.simulators.step_limits import episode_limit
-from envfactory.envs.simulators.tally import summed_keys, tallied
+from envfactory.envs.simulators.tallied import tallied
+from envfactory.envs.simulators.tally import summed_keys
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.spaces.structure import Space, box
-from envfactory.stages.wrappers.base import Site
+from envfactory.stages.wrapper import Site
 
 
 @dataclasses.dataclass(frozen=True)

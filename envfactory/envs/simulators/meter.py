@@ -7,9 +7,7 @@ import numpy as np
 
 from envfactory.arrays import Tree
 from envfactory.envs.simulators.layers import Transparent
-from envfactory.stages.wrappers.memory import (
-    Remembering,
-)
+from envfactory.envs.wrappers.memory import Remembering
 
 SIMULATOR_RETURN = "simulator_return"  # in `info` at every step, since a wrapper further out may end the episode
 
@@ -21,7 +19,7 @@ def metered(env: Any, kind: str) -> Any:
     if kind == "parallel":
         from envfactory.envs.simulators._parallel_meter import ParallelMeter
 
-        return ParallelMeter(env)
+        return ParallelMeter(env, SIMULATOR_RETURN)
     return env
 
 

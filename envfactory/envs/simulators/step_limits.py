@@ -11,7 +11,7 @@ from envfactory.envs.simulators.layers import layers
 from envfactory.errors import ConfigError
 from envfactory.stages.spec import Spec
 from envfactory.stages.stack import step_limit
-from envfactory.stages.wrappers.base import limit_when_skipping
+from envfactory.stages.wrapper import limit_when_skipping
 
 
 class CutShortError(ConfigError):

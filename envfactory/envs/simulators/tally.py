@@ -2,14 +2,11 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from envfactory.envs.simulators.layers import Transparent
-from envfactory.envs.simulators.lookup import kind_of
 from envfactory.errors import ConfigError
 from envfactory.stages.spec import Spec
 
@@ -56,43 +53,3 @@ def _number(value: Any) -> float:
         return float(value)
     array = np.asarray(value, object).ravel()
     return float(array[0]) if len(array) == 1 and array[0] is not None else math.nan
-
-
-def tallied(env: Any, around: Callable[[Any], Any], defaults: Defaults) -> Any:
-    """`around(env)`, with a layer beneath it that notes each frame, and one above it that reports the sums."""
-    kind = kind_of(env)
-    if kind == "turn_based":
-        return around(env)
-    classes: tuple[Any, Any] = _Frames, _Sums
-    if kind == "parallel":
-        from envfactory.envs.simulators._parallel_tally import ParallelFrames, ParallelSums
-
-        classes = ParallelFrames, ParallelSums
-    frames = classes[0](env, defaults)
-    wrapped = around(frames)
-    return classes[1](wrapped, frames) if kind_of(wrapped) == kind else wrapped
-
-
-class _Frames(Transparent):
-    def __init__(self, env: gym.Env, defaults: Defaults) -> None:
-        super().__init__(env)
-        self.defaults = defaults
-        self.tally: Tally | None = None  # only during a step of the wrapper above
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        if self.tally:
-            self.tally.add(result[4])
-        return result
-
-
-class _Sums(Transparent):
-    def __init__(self, env: gym.Env, frames: _Frames) -> None:
-        super().__init__(env)
-        self._beneath = frames
-
-    def step(self, action: Any) -> Any:
-        tally = self._beneath.tally = Tally(self._beneath.defaults)
-        *outcome, info = self.env.step(action)
-        self._beneath.tally = None
-        return *outcome, tally.put_into(info)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter, methodcaller
 
@@ -37,7 +36,7 @@ class Batches:
         size = max(row_bytes(self._source.space), row_bytes(self._target.space))
         self._widths = [width for width in _WIDTHS if width == 1 or width * size <= _MOST_BYTES]
         self._runners: dict[int, Runner] = {}
-        self._places: list[Sequence[int]] = [()]  # of the steps in the present call, for errors
+        self._places: list[Array] = [()]  # of the steps in the present call, for errors
         self._advance = partial(_advance, self._source)
 
     def run(self, values: Tree, starts: Array = None, last: Arrays | None = None, info: Arrays | None = None) -> Tree:
@@ -97,7 +96,7 @@ def _advance(
     return state, values
 
 
-def _step_name(places: list[Sequence[int]], row: int) -> str:
+def _step_name(places: list[Array], row: int) -> str:
     return f"row 0, step {places[0][row]}"
 
 

@@ -10,8 +10,8 @@ from envfactory.envs.backends.native.frames import Frames, Show
 from envfactory.envs.backends.native.pooled import Info
 from envfactory.envs.backends.native.rules import AtariRules
 from envfactory.envs.seeds import env_seeds
+from envfactory.envs.wrappers.atari import INFO_KEYS
 from envfactory.imports import require
-from envfactory.stages.wrappers.atari import INFO_KEYS
 
 _FULL_STRENGTH = np.ones(1, np.float32)  # of a paddle
 

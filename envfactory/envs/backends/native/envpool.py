@@ -18,13 +18,13 @@ from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
 from envfactory.imports import require
 from envfactory.spaces.structure import describe, is_array
-from envfactory.stages.wrappers.base import limit_when_skipping
+from envfactory.stages.wrapper import limit_when_skipping
 
 _SCREEN = (210, 160)
 _ITS_OWN_INFO = ("env_id", "players", "elapsed_step", "reward", "terminated", "ram")
 # EnvPool's, which as `env_kwargs` would mean nothing or something else on the other backends.
 _ITS_OWN_SETTINGS = ("num_envs", "batch_size", "seed", "frame_stack", "xml_file")
-# The ids that tests/test_envpool.py finds to be what Gymnasium's are.
+# The ids that tests/envs/backends/test_envpool.py finds to be what Gymnasium's are.
 _COMPARED = (
     r"(CartPole|Pendulum|MountainCar(Continuous)?|Acrobot|FrozenLake(8x8)?|CliffWalking(Slippery)?)-v[01]"
     r"|(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Reacher|Swimmer|Walker2d)-v[45]|Pusher-v5"

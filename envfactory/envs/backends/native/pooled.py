@@ -15,10 +15,10 @@ from envfactory.config.settings import Config
 from envfactory.envs.backends.base import autoreset_mode
 from envfactory.envs.backends.native.base import OneSimulator
 from envfactory.envs.backends.native.rules import Lives
+from envfactory.envs.wrappers.atari import FIRE_PRESSES, NOOP, lost_a_life
 from envfactory.errors import ConfigError, DataError
 from envfactory.spaces.structure import Space, describe
-from envfactory.stages.wrappers.atari import FIRE_PRESSES, NOOP, lost_a_life
-from envfactory.stages.wrappers.base import LIFE_LOST
+from envfactory.stages.wrapper import LIFE_LOST
 
 Info = dict[str, np.ndarray]
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from envfactory.config.settings import Config
 from envfactory.envs.backends.native.base import refusal
 from envfactory.envs.simulators.maker import Maker
-from envfactory.stages.wrappers.atari import has_fire
-from envfactory.stages.wrappers.base import shorter
-from envfactory.stages.wrappers.timing import Skipping
+from envfactory.envs.wrappers.atari import has_fire
+from envfactory.envs.wrappers.timing import Skipping
+from envfactory.stages.wrapper import shorter
 
 # A simulator does these in a fixed order. A time limit may stand on either side of the skip.
 _PLACES = {

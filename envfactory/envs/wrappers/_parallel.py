@@ -1,0 +1,117 @@
+"""The PettingZoo side of wrappers. Imported on demand, since PettingZoo is optional."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
+
+from envfactory.arrays import Tree
+from envfactory.envs.wrappers.hooks import CallsHooks
+from envfactory.envs.wrappers.memory import Remembering, random_memory, recall_random, recalled_value, value_memory
+from envfactory.stages.wrapper import still_playing
+
+
+class ParallelWithHooks(CallsHooks, BaseParallelWrapper):
+    pass
+
+
+class TurnsWithHooks(CallsHooks, BaseWrapper):
+    pass
+
+
+class ParallelTimeLimit(Remembering, BaseParallelWrapper):
+    name_in_checkpoints = "time_limit"
+
+    def __init__(self, env: ParallelEnv, steps: int) -> None:
+        super().__init__(env)
+        self._steps, self._elapsed = steps, 0
+
+    @property
+    def agents(self) -> list[Any]:
+        return self.env.agents if self._elapsed < self._steps else []
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        self._elapsed = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: dict) -> Any:
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        self._elapsed += 1
+        if self._elapsed >= self._steps:
+            truncations = dict.fromkeys([*truncations, *self.env.agents], True)
+        return observations, rewards, terminations, truncations, infos
+
+    def memory(self) -> dict[str, Tree]:
+        return {"elapsed": self._elapsed}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        self._elapsed = int(memory["elapsed"])
+
+
+class ParallelRepeat(BaseParallelWrapper):
+    def __init__(self, env: ParallelEnv, skip: int, pool: bool) -> None:
+        super().__init__(env)
+        self._skip, self._pool = skip, pool
+
+    def step(self, actions: dict) -> Any:
+        observations, totals, terminations, truncations, infos = merged = {}, {}, {}, {}, {}  # type: ignore[var-annotated]
+        playing = list(self.env.agents)
+        before: dict[Any, np.ndarray] = {}
+        for left in reversed(range(self._skip)):
+            acting = playing
+            seen, rewards, ended, cut, notes = self.env.step({agent: actions[agent] for agent in acting})
+            for agent, reward in rewards.items():
+                totals[agent] = totals.get(agent, 0.0) + reward
+            for kept, new in ((observations, seen), (terminations, ended), (truncations, cut), (infos, notes)):
+                kept.update(new)
+            playing = still_playing(self.env, terminations, truncations)
+            # A newcomer has no action to repeat, so the policy is asked early.
+            is_last = not left or not playing or not set(playing) <= set(acting)
+            # What is kept past a step is copied, since the env may reuse its buffers.
+            for agent in seen.keys() & acting:
+                goes_on = agent in playing and not is_last
+                if goes_on and self._pool:
+                    before[agent] = np.array(seen[agent])
+                elif agent in before:
+                    observations[agent] = np.maximum(before[agent], seen[agent])
+                elif agent not in playing:
+                    observations[agent] = copy.deepcopy(seen[agent])
+            if is_last:
+                break
+        return merged
+
+
+class ParallelStick(Remembering, BaseParallelWrapper):
+    name_in_checkpoints = "sticky_actions"
+
+    def __init__(self, env: ParallelEnv, probability: float, sticky: Collection[Any]) -> None:
+        super().__init__(env)
+        self._probability, self._sticky = probability, sticky
+        self._random = np.random.default_rng()
+        self._last: dict = {}
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
+        if seed is not None:
+            self._random = np.random.default_rng(seed).spawn(1)[0]  # apart from the env's own stream
+        self._last = {}
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: dict) -> Any:
+        acting = [agent for agent in self.env.agents if agent in actions]
+        self._last = {agent: self._last[agent] if self._sticks(agent) else actions[agent] for agent in acting}
+        return self.env.step(copy.deepcopy(self._last))
+
+    def _sticks(self, agent: Any) -> bool:
+        return agent in self._last and agent in self._sticky and self._random.random() < self._probability
+
+    def memory(self) -> dict[str, Tree]:
+        last = [value_memory(self.action_space(agent), self._last.get(agent)) for agent in self.possible_agents]
+        return {"last": last, "random": random_memory(self._random)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        pairs = zip(self.possible_agents, memory["last"], strict=True)
+        self._last = {agent: recalled_value(self.action_space(agent), last) for agent, last in pairs if last["held"]}
+        recall_random(self._random, memory["random"])

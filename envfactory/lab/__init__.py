@@ -1,0 +1,1 @@
+"""Experiments on envs: learners, runs, sweeps and their reports."""
