@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import cases, in_sb3, recipes, scaling, tensors, vectors
+from experiments.benchmark import cases, in_sb3, recipes, scaling, stages, tensors, vectors
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -43,7 +43,7 @@ def plot(results, path):
 
 def measure():
     # First, since these are in wall time, and came out twice as slow when run after the other cases.
-    tables = {name: table(*parts) for name, parts in vectors.tables().items()}
+    tables = {name: table(*parts) for name, parts in (vectors.tables() | stages.tables()).items()}
     overhead = [
         (case, compare(case.make_ours(), case.make_theirs(), 0.07))
         for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD + tensors.CASES

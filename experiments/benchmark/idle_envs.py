@@ -34,10 +34,11 @@ def endings(count, episode, staggered):
 
 
 class Idle(gym.Env):
-    observation_space, action_space = VECTOR, ACTION
+    action_space = ACTION
 
-    def __init__(self):
-        self._observations = samples(VECTOR)
+    def __init__(self, space=None):
+        self.observation_space = VECTOR if space is None else space
+        self._observations = samples(self.observation_space)
 
     def reset(self, *, seed=None, options=None):
         self._steps = 0
@@ -67,9 +68,7 @@ class IdleVector(VectorEnv):
 
 
 def idle(nested=False, episode=EPISODE, staggered=False):
-    env = Idle()
-    env.observation_space = NESTED if nested else VECTOR
-    return env
+    return Idle(NESTED if nested else VECTOR)
 
 
 gym.register("Idle-v0", entry_point=idle, vector_entry_point=IdleVector)
@@ -100,10 +99,10 @@ class IdleSb3(VecEnv):
 
 class IdleAgents(ParallelEnv):
     metadata, render_mode = {"name": "idle"}, None
-    possible_agents = [f"agent_{number}" for number in range(8)]
     _space = spaces.Box(-np.inf, np.inf, (17,), np.float32)
 
-    def __init__(self):
+    def __init__(self, agents=8):
+        self.possible_agents = [f"agent_{number}" for number in range(agents)]
         self._observations = samples(spaces.Dict(dict.fromkeys(self.possible_agents, self._space)))
         self._rewards, self._never, self._always = (dict.fromkeys(self.possible_agents, x) for x in (1.0, False, True))
         self._infos = {agent: {} for agent in self.possible_agents}

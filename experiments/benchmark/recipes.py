@@ -70,7 +70,7 @@ def d4rl(rows):
 def fitted(data, *stages):
     pipeline = envfactory.make("env=Idle-v0", "filters=mean_std", *stages).pipeline
     pipeline.fit(data)
-    pipeline.transform(d4rl(2000))  # so that loading kernels is not counted
+    pipeline.transform(d4rl(20_000))  # so that compiling is not counted
     return pipeline
 
 

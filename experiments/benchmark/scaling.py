@@ -18,7 +18,6 @@ STACKED = ("mujoco", *cases.IDLE, "connectors.frame_stack.size=4")
 
 def per_env(count, seconds):
     """Nanoseconds and bytes."""
-    cases.vector(envfactory.make(*STACKED, "num_envs=2"))()  # so that loading kernels is not counted
     env = envfactory.make(*STACKED, f"num_envs={count}")
     step = cases.vector(env)
     calls = calls_in(step, seconds)
@@ -58,7 +57,7 @@ def start_up(rounds):
         'python -c "import gymnasium, hydra"': ["-c", "import gymnasium, hydra"],
         "envfactory --help": ["-m", "envfactory", "--help"],
         "envfactory list": ["-m", "envfactory", "list"],
-        "`make` and a first step, kernels cached": [
+        "`make` and a first step": [
             "-c",
             "import envfactory; env = envfactory.make('mujoco', 'env=Pendulum-v1'); env.reset(); env.step([0])",
         ],

@@ -98,7 +98,7 @@ def memory():
 def growth_rows(counts=(400, 4000)):
     steps, gained = [], []
     with contextlib.ExitStack() as stack:
-        for count in (2, *counts):  # the first only loads the kernels
+        for count in (2, *counts):  # the first only loads LLVM
             before = memory()
             env = envfactory.make("env=CartPole-v1", f"num_envs={count}", *STACKS, "backend=async", "workers=2")
             steps.append(cases.vector(stack.enter_context(contextlib.closing(env))))

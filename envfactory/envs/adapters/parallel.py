@@ -61,7 +61,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         if not self._ready:
             self._require_ready()
-        over = self._episodes["over"] if self._runner.lineup.library.any(self._episodes["over"]) else None
+        over = self._episodes["over"] if self._runner.lineup.library.any(self._episodes["over"]) else self._none
         actions = self._act(actions, over)
         self._ready = False
         try:
@@ -98,27 +98,27 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         return self._by_agent(shown, observations, present), rewards, {**terminations}, {**truncations}, infos
 
     def _boundaries(
-        self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent, over: np.ndarray | None
+        self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent, over: np.ndarray
     ) -> tuple[list[Any], np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The agents that have a part in this step, and the rows that are last, first, absent and seen."""
         ends = any(terminations.values()) or any(truncations.values())
         everyone_stays = not ends and len(self.env.agents) == len(self._everyone)
-        if over is None and everyone_stays and observations.keys() >= self._everyone:
+        if over is self._none and everyone_stays and observations.keys() >= self._everyone:
             return self._row_agents, self._none, self._none, self._none, self._all
         flagged = {agent for agent in self.env.agents if terminations.get(agent) or truncations.get(agent)}
         seen, staying = self._mask(observations), self._mask(set(still_playing(self.env, terminations, truncations)))
-        arriving = self._episodes["over"] & seen & self._mask(set(self.env.agents) - (self._left & flagged))
-        absent = self._episodes["over"] & ~arriving
+        arriving = over & seen & self._mask(set(self.env.agents) - (self._left & flagged))
+        absent = over & ~arriving
         self._note_left(flagged)
         present = [agent for agent, gone in zip(self._row_agents, absent, strict=True) if not gone]
         return present, ~absent & ~staying, arriving, absent, seen
 
-    def _act(self, actions: ByAgent, over: np.ndarray | None) -> ByAgent:
-        """Only agents that are present act. `over` is None if all are."""
+    def _act(self, actions: ByAgent, over: np.ndarray) -> ByAgent:
+        """Only agents that are present act."""
         if not actions.keys() <= self._everyone:
             stranger = next(agent for agent in actions if agent not in self._everyone)
             raise DataError(f"there is an action for {stranger!r}, which is not in possible_agents")
-        if over is not None:
+        if over is not self._none:
             playing = set(self.agents)
             actions = {agent: action for agent, action in actions.items() if agent in playing}
         given = tuple([_batch(part.actions, part.agents, actions) for part in self._parts])
@@ -128,8 +128,8 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
             sent.update(zip(part.agents, part.raw_actions.rows(batch, part.count), strict=True))
         return sent if acting is self._all else {agent: sent[agent] for agent in actions}
 
-    def _batches(self, observations: ByAgent, over: np.ndarray | None) -> Batches:
-        if over is not None:  # what an env says of an agent that has left may be anything
+    def _batches(self, observations: ByAgent, over: np.ndarray) -> Batches:
+        if over is not self._none:  # what an env says of an agent that has left may be anything
             here = {agent for agent, gone in zip(self._row_agents, over, strict=True) if not gone}
             here.update(self.env.agents)
             observations = {agent: value for agent, value in observations.items() if agent in here}

@@ -21,7 +21,7 @@ class Curve:
 
     def advance(self, total: int) -> None:
         """A learner's `progress`."""
-        if not self._taken and total < self._due:  # the first step loads or compiles kernels, and is not timed
+        if not self._taken and total < self._due:  # the first step is compiled, and is not timed
             self._clock, self._steps_before_clock = time.perf_counter(), int(total)
         self._taken = taken = int(total)
         self._on_progress(taken)

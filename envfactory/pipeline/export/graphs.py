@@ -1,6 +1,6 @@
 """Graphs are made by running the stages' own definitions on ndonnx's symbolic arrays."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 import ndonnx
 import numpy as np
@@ -16,8 +16,6 @@ from envfactory.spaces.structure import Space, dotted, is_array
 
 ROWS = "rows"  # the name of the free batch axis
 SYMBOLIC = Library(ndonnx, live=False)
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def named_leaves(name: str, nest: Nest, batch: Tree) -> Arrays:

@@ -76,7 +76,7 @@ class PooledEnv(OneSimulator, VectorEnv):
             self._advance(index, actions[index])
         else:
             self._advance(self._everyone, actions)
-        if self._ends.any() or (lives is not None and lives.tobytes() != self._info["lives"].tobytes()):
+        if self._ends.any() or (lives is not None and (lives != self._info["lives"]).any()):
             return self._settle(lives)
         return self._observations, self._rewards.copy(), self._terminated.copy(), self._truncated.copy(), self._infos()
 

@@ -244,7 +244,7 @@ class AsyncEnv(BlockVectorEnv):
             self._lease.release()
 
     def __del__(self) -> None:
-        if vars(self).get("_pid") == os.getpid():  # not in a forked copy, nor in one whose making failed
+        if getattr(self, "_pid", None) == os.getpid():  # not in a forked copy, nor in one whose making failed
             self.close()
 
 
