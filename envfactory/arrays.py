@@ -181,7 +181,7 @@ class Library:
         if isinstance(mask, bool):
             return chosen if mask else otherwise
         if (rank := max(chosen.ndim, otherwise.ndim)) > mask.ndim:
-            mask = self.xp.reshape(mask, (-1,) + (1,) * (rank - 1))
+            mask = mask[(slice(None),) + (None,) * (rank - 1)]
         return self.xp.where(mask, chosen, otherwise)
 
     def zero_unless(self, mask: Mask, values: Array) -> Array:

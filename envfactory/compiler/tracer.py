@@ -206,13 +206,13 @@ def call_python(function: Callable[..., trees.Tree], arguments: tuple[trees.Tree
     places, paths = list(traced), [path for path, leaf in wanted if leaf is not None]
     # The program outlives the graph, and so keeps no traced array.
     fixed = [None if place in traced else leaf for place, leaf in enumerate(found)]
-    nesting = trees.refilled(arguments, iter(fixed))
+    refill = trees.refiller(arguments)
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
         real = fixed.copy()
         for place, array in enumerate(arrays):
             real[places[place]] = array
-        result = function(*trees.refilled(nesting, iter(real)))
+        result = function(*refill(real))
         return [trees.at(result, path) for path in paths]
 
     made = record(graph.CallPython, (), bool, list(traced.values()), call)

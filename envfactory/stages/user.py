@@ -96,22 +96,22 @@ class UserStage(BuiltIn):
         return output, new
 
     def _in_python(self, method: Method, like: Tree, values: Tree, state: Arrays, kept: Arrays, rows: Rows) -> Tree:
-        present = np.full(self._count(values), rows.present) if isinstance(rows.present, bool) else rows.present
-        by_row = values, state, rows.stream, rows.action, rows.reward, rows.info
+        count = self._count(values)
+        present = np.full(count, rows.present) if isinstance(rows.present, bool) else rows.present
+        told = {name: value for name, value in vars(rows).items() if name in ("stream", "action", "reward", "info")}
         blank = trees.mapped(lambda array: np.zeros(array.shape, array.dtype), like)
-        call = partial(self._on_present_rows, method, blank, rows.agents, rows.num_envs)
-        return rows.library.call_python(call, by_row, kept, present, like=like)
+        call = partial(self._on_present_rows, method, blank, np.resize(rows.agents, count), rows.num_envs)
+        return rows.library.call_python(call, kept, present, values, state, told, like=like)
 
     def _on_present_rows(
-        self, method: Method, blank: Tree, agents: Array, num_envs: int, by_row: Tree, kept: Arrays, present: Array
+        self, method: Method, blank: Tree, agents: Array, num_envs: int, kept: Arrays, present: Array, *by_row: Tree
     ) -> Tree:
         if not len(index := present.nonzero()[0]):
             return blank
         if some := len(index) < len(present):
-            by_row = trees.mapped(itemgetter(index), by_row)
-        rows = Rows(HOST, np.broadcast_to(agents, len(present))[index], num_envs)
-        values, state, rows.stream, rows.action, rows.reward, rows.info = by_row
-        rows.present = present[index]
+            agents, present, *by_row = trees.mapped(itemgetter(index), (agents, present, *by_row))  # type: ignore[assignment]
+        (values, state, told), rows = by_row, Rows(HOST, agents, num_envs)
+        vars(rows).update(told, present=present)
         try:
             result = method(values, state, kept, rows)
         except Exception as error:
@@ -126,9 +126,8 @@ class UserStage(BuiltIn):
     def _update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
         updated = self._call(self.stage.update, values, state, statistics, rows)
         new = {key: rows.library.cast(array, "float64") for key, array in updated.items() if key != "count"}
-        found, given = (
-            {key: tuple(x.shape) for key, x in one.items() if key not in _COUNT} for one in (new, statistics)
-        )
+        found = {key: tuple(array.shape) for key, array in new.items()}
+        given = {key: tuple(array.shape) for key, array in statistics.items() if key not in _COUNT}
         if found != given:
             raise DataError(f"{self._path}: update returned the statistics {found}, but was given {given}.")
         return new
@@ -154,9 +153,10 @@ class UserStage(BuiltIn):
         return self._target.map(library.copy, output), new, rows.stream
 
     def _call(self, method: Method, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Tree:
-        shown = {name: array for name, array in statistics.items() if name != "count" + REST}
+        given = values, state, {name: array for name, array in statistics.items() if name != "count" + REST}
+        are_copies = rows.library.host and not self.pure  # `call_python` has made them
         try:
-            return method(*trees.mapped(rows.library.copy, (values, state, shown)), rows)
+            return method(*given if are_copies else trees.mapped(rows.library.copy, given), rows)
         except Untraceable as error:
             raise ConfigError(
                 f"{self._path} says that it is pure, but {error}. Change that, or take pure = True off "

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -244,7 +245,8 @@ class AsyncEnv(BlockVectorEnv):
             self._lease.release()
 
     def __del__(self) -> None:
-        if getattr(self, "_pid", None) == os.getpid():  # not in a forked copy, nor in one whose making failed
+        """Not in a copy, forked or failed, and not at exit, when the workers end by themselves."""
+        if not sys.is_finalizing() and getattr(self, "_pid", None) == os.getpid():
             self.close()
 
 
