@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from envfactory.envs.backends.ahead import Ahead
-from envfactory.envs.backends.workers.cores import usable_cores
+from envfactory.envs.backends.workers.cores import usable_cores, wait_for_whoever_wakes_us
 from envfactory.pipeline.plan import Plan
 
 Result = TypeVar("Result")
@@ -21,7 +21,8 @@ class Frames:
         self._shape = (1, space.shape[-1], *space.shape[:-1]) if channels_first else (1, *space.shape)
         prepare = _channels_last if channels_first else None
         self._aheads = [Ahead(plan, space, runs_stages, prepare) for _ in range(min(count, usable_cores()))]
-        self.space, self._threads = self._aheads[0].space, ThreadPoolExecutor(len(self._aheads), "envfactory")
+        self._threads = ThreadPoolExecutor(len(self._aheads), "envfactory", wait_for_whoever_wakes_us)
+        self.space = self._aheads[0].space
 
     def in_blocks(self, count: int, work: Callable[[range, Show], Iterable[Result]]) -> list[Result]:
         """Each thread calls `work` with some of that many places, and the results come in order."""

@@ -1,4 +1,7 @@
-"""How many processes `async` starts."""
+"""How many workers there are, and how they share the cores."""
+
+import contextlib
+import os
 
 from envfactory import limits
 from envfactory.config.settings import Config
@@ -9,6 +12,13 @@ def usable_cores() -> int:
     import joblib  # slow to import, and needed only here
 
     return joblib.cpu_count()
+
+
+def wait_for_whoever_wakes_us() -> None:
+    """Linux would let a worker take the main thread's core at once, before that has woken the other workers."""
+    with contextlib.suppress(AttributeError, OSError):  # elsewhere, or in a sandbox
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def process_count(config: Config) -> int:

@@ -18,6 +18,7 @@ from envfactory.envs.backends.base import Reset
 from envfactory.envs.backends.block import Block, Layout, Outputs
 from envfactory.envs.backends.infos import Columns
 from envfactory.envs.backends.workers.channel import Channel
+from envfactory.envs.backends.workers.cores import wait_for_whoever_wakes_us
 from envfactory.envs.backends.workers.lifeline import end_with
 from envfactory.envs.backends.workers.memory import SharedBatch
 from envfactory.envs.seeds import derived_seed, env_seeds
@@ -42,6 +43,7 @@ def work(job: Job, indices: range, busy: Any, channel: Channel, lifeline: Connec
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     end_with(lifeline)
+    wait_for_whoever_wakes_us()
     multiprocessing.current_process().daemon = False  # a daemon may not start processes; our parent still ends us
     channel.socket.settimeout(None)
     make, ahead = job.code.fn
