@@ -19,6 +19,8 @@ from experiments.benchmark.cases import Case
 from experiments.benchmark.idle_envs import ACTION, EPISODE, endings
 from experiments.benchmark.timing import calls_in, seconds_each
 
+torch.compiler.config.force_disable_caches = True  # making their keys fails once SuperSuit is imported
+
 ROWS, WIDTH = 4096, 48
 STACKS = ("filters=mean_std", "rewards=normalize")
 
