@@ -45,7 +45,7 @@ class Library:
 
     present: Mask = True
 
-    def __init__(self, xp: ModuleType = np, device: object = None, live: bool = True) -> None:
+    def __init__(self, xp: ModuleType = np, device: Any = None, live: bool = True) -> None:
         self.xp: Any = xp
         self.device, self.live = device, live
         self.is_torch, self.is_jax = "torch" in xp.__name__, "jax" in xp.__name__
@@ -165,7 +165,9 @@ class Library:
     def _on_device(self, values: np.ndarray) -> Array:
         if not self.is_torch:
             return self.xp.asarray(values, device=self.device)
-        tensor = self.xp.as_tensor(values)
+        tensor = self.xp.from_numpy(values)
+        if self.device.type == "cpu":
+            return tensor
         if tensor.dtype == self.xp.float64:
             return tensor.to(self.device, self.real)
         return tensor.to(self.device)
