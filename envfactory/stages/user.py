@@ -109,7 +109,7 @@ class UserStage(BuiltIn):
         if not len(index := present.nonzero()[0]):
             return blank
         if some := len(index) < len(present):
-            agents, present, *by_row = trees.mapped(itemgetter(index), (agents, present, *by_row))  # type: ignore[assignment]
+            agents, present, *by_row = trees.mapped(itemgetter(index), (agents, present, *by_row))
         (values, state, told), rows = by_row, Rows(HOST, agents, num_envs)
         vars(rows).update(told, present=present)
         try:

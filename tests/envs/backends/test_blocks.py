@@ -264,3 +264,10 @@ def test_gymnasiums_attributes_are_there(layout):
         assert core.step_wait()[0].ravel().tolist() == [6, 7, 8, 9]
         assert [process.is_alive() for process in core.processes] == [True, True]
     env.close()
+
+
+def test_an_env_in_a_worker_may_use_every_core_that_we_may():
+    env = envfactory.make("env=CartPole-v1", "num_envs=4", "backend=async")
+    env.reset()
+    assert env.unwrapped.apply(lambda _: os.sched_getaffinity(0)) == [os.sched_getaffinity(0)] * 4
+    env.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 from envfactory import limits
 from envfactory.config.settings import Config
@@ -19,6 +20,19 @@ def wait_for_whoever_wakes_us() -> None:
     with contextlib.suppress(AttributeError, OSError):  # elsewhere, or in a sandbox
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def waiting_on_own_core(worker: int, workers: int) -> Iterator[None]:
+    """With a worker for each core, Linux often wakes two on the same one. Once awake, they may run anywhere."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    own = {sorted(allowed)[worker]} if len(allowed) == workers > 1 else set()
+    with contextlib.suppress(OSError):
+        if own:
+            os.sched_setaffinity(0, own)
+    yield
+    if own and os.sched_getaffinity(0) == own:  # unless someone has moved us since
+        os.sched_setaffinity(0, allowed)
 
 
 def process_count(config: Config) -> int:

@@ -107,9 +107,10 @@ class AsyncEnv(BlockVectorEnv):
         self._outputs, self._shared_actions = Outputs(*outputs.view()), actions.view()
         self.after_stages = self._outputs.after_stages
         self._unshared_actions = actions.unshared(self._shared_actions)
-        job = Job(CloudpickleWrapper((self._make, ahead)), self._layout, outputs, actions, config.seed)  # type: ignore[arg-type]
         processes = process_count(config)
         edges = [self.num_envs * place // processes for place in range(processes + 1)]
+        code: Any = CloudpickleWrapper((self._make, ahead))  # type: ignore[arg-type]
+        job = Job(code, self._layout, outputs, actions, config.seed, edges[:-1])
         for start, stop in itertools.pairwise(edges):
             self._workers.append(_Handle(context, job, range(start, stop), outputs.unshared(self._outputs)))
         for worker in self._workers:

@@ -18,7 +18,7 @@ from envfactory.envs.backends.base import Reset
 from envfactory.envs.backends.block import Block, Layout, Outputs
 from envfactory.envs.backends.infos import Columns
 from envfactory.envs.backends.workers.channel import Channel
-from envfactory.envs.backends.workers.cores import wait_for_whoever_wakes_us
+from envfactory.envs.backends.workers.cores import wait_for_whoever_wakes_us, waiting_on_own_core
 from envfactory.envs.backends.workers.lifeline import end_with
 from envfactory.envs.backends.workers.memory import SharedBatch
 from envfactory.envs.seeds import derived_seed, env_seeds
@@ -37,6 +37,7 @@ class Job:
     outputs: SharedBatch
     actions: SharedBatch
     seed: int | None
+    starts: list[int]  # the first env of each worker
 
 
 def work(job: Job, indices: range, busy: Any, channel: Channel, lifeline: Connection) -> None:
@@ -46,7 +47,7 @@ def work(job: Job, indices: range, busy: Any, channel: Channel, lifeline: Connec
     wait_for_whoever_wakes_us()
     multiprocessing.current_process().daemon = False  # a daemon may not start processes; our parent still ends us
     channel.socket.settimeout(None)
-    make, ahead = job.code.fn
+    (make, ahead), place = job.code.fn, job.starts.index(indices.start)
     worker = Worker(job, ahead, indices, busy)
     with contextlib.closing(worker.block):
         try:
@@ -56,7 +57,8 @@ def work(job: Job, indices: range, busy: Any, channel: Channel, lifeline: Connec
             while True:
                 busy[0] = indices.start
                 channel.send((serial, result))
-                serial, method, arguments = channel.receive()
+                with waiting_on_own_core(place, len(job.starts)):
+                    serial, method, arguments = channel.receive()
                 if method == CLOSE:
                     break
                 result = getattr(worker, method)(*arguments)
