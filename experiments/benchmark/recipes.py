@@ -3,6 +3,7 @@
 python -m experiments.benchmark.recipes
 """
 
+import gc
 import json
 import subprocess
 import sys
@@ -111,6 +112,7 @@ def recording_share(drive, *layout, seconds=4):
         step, started = drive(env), time.process_time()
         while time.process_time() < started + seconds:
             seconds_each(step, 100)
+        gc.collect()  # or a full collection may fall into this one short timing
         return seconds_each(lambda: ([add(*one) for one in calls], recorder.flush()), 1) / seconds
 
 

@@ -39,9 +39,9 @@ class Lease:
 def lease_free(count: int, start: int = 0) -> Lease:
     """The lowest `count` numbers in a row, from `start` on, that nobody holds."""
     folder = _folder()
-    if any(folder.glob("*-*.lock")):
-        gc.collect()  # or an env that was dropped unclosed would hold its numbers for a time that varies
     with _lock(folder / "choosing.lock"):
+        if any(_held(folder)):
+            gc.collect()  # or an env that was dropped unclosed would hold its numbers for a time that varies
         for first, stop in sorted(_held(folder)):
             if first < start + count:
                 start = max(start, stop)
