@@ -21,9 +21,6 @@ class Programs:
         self._function, self._gil = function, gil
         self._by_form: dict[Hashable, Program] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Programs, (self._function, self._gil)
-
     def fitting(self, state: Tree, *arguments: Tree) -> Program:
         """For dtypes that can't be compiled, it is one that always gives None."""
         form = tuple([(path, kind) for path, leaf in trees.leaves(arguments) if (kind := _kind(leaf)) is not None])

@@ -102,12 +102,13 @@ class Runner:
     def write(self, new: State) -> None:
         """On the host it writes into the state's arrays, of which the runners of single rows have views."""
         changed = self._changed(new)
-        copies = [np.array(array) if self.lineup.library.host else array for _, _, array in changed]
-        for (arrays, name, _), array in zip(changed, copies, strict=True):
-            if self.lineup.library.host:
-                arrays[name][...] = array
-            else:
+        if not self.lineup.library.host:
+            for arrays, name, array in changed:
                 arrays[name] = array
+            return
+        copies = [np.array(array) for _, _, array in changed]  # first, since one may be a view of what is overwritten
+        for (arrays, name, _), array in zip(changed, copies, strict=True):
+            arrays[name][...] = array
 
     def _changed(self, new: State) -> list[tuple[dict[str, Array], str, Array]]:
         state = self.state
@@ -138,9 +139,9 @@ class Runner:
             keys, draws = library.from_numpy(keys), library.zero_unless(~chosen, old["draws"])
             self.write({key: {"key": library.where(chosen, keys, old["key"]), "draws": draws}})
 
-    def shown(self, place: int = 0) -> Tree:
-        """A copy of the observations that a group showed last."""
-        part = self.lineup.parts[place]
+    def shown(self) -> Tree:
+        """A copy of the observations that its lone group showed last."""
+        part = self.lineup.parts[0]
         return part.observations.join([*map(self.lineup.library.copy, self.state[part.prefix + SHOWN].values())])
 
     def over(self) -> np.ndarray:

@@ -114,6 +114,12 @@ def show(
     return state, tuple(shown)
 
 
+def start(lineup: Lineup, state: State, observations: Tree, first: Array, seen: Mask) -> tuple[State, Tree]:
+    """A reset of some rows of a lone group. Those that are not `seen` show what they showed last."""
+    state, (shown,) = show(lineup, restart(lineup, state, first), (observations,), seen, unchanged=negated(seen))
+    return state, shown
+
+
 def end(lineup: Lineup, state: State, last: Array, goes_on: Mask) -> tuple[State, Ended]:
     """These rows' episodes are over, and so are their games, but for those that go on after a lost life."""
     episodes, ended = state[EPISODES], both(last, negated(goes_on))

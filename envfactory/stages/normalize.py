@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory.arrays import Array, Arrays, Library, Mask, Tree
+from envfactory.compiler import trees
 from envfactory.errors import ConfigError
 from envfactory.spaces.structure import ACTION_MASK, Space, box
 from envfactory.stages.base import BuiltIn, Context
@@ -192,7 +193,7 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
     def read_statistics(self, shown: dict[str, Tree]) -> dict[str, Tree]:
         flat = {}
         for name, nest in shown.items():
-            found = [np.asarray(_at(nest, path), np.float64) for path in self.selection.paths]
+            found = [np.asarray(trees.at(nest, path), np.float64) for path in self.selection.paths]
             if (shapes := [one.shape for one in found]) != self._shapes:
                 raise ValueError(f"{name} has the shapes {shapes}, where {self._shapes} are needed")
             flat[name] = np.concatenate([one.ravel() for one in found])
@@ -201,12 +202,6 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
 
 def _has_values(leaf: Space) -> bool:
     return isinstance(leaf, spaces.Box) and leaf.low.size > 0
-
-
-def _at(nest: Tree, path: Sequence[object]) -> Tree:
-    for key in path:
-        nest = nest[key]
-    return nest
 
 
 class NormalizeReward(Statistical, family="reward", name="normalize"):

@@ -28,6 +28,17 @@ class Negate(envfactory.Stage):
         return -values, state
 
 
+class Summing(envfactory.Stage):
+    """For a stage whose one statistic is the `sum` of its samples."""
+
+    def update(self, values, state, statistics, rows):
+        counted = rows.where(rows.present, values, rows.xp.zeros_like(values))
+        return {"sum": statistics["sum"] + rows.xp.sum(counted, axis=0)}
+
+    def merge(self, one, other):
+        return {"sum": one["sum"] + other["sum"]}
+
+
 class Always(envfactory.Learner):
     action: int = 0
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import tree
+from custom import Summing
 from gymnasium import spaces
 from tools import assert_same
 
@@ -182,18 +183,11 @@ def test_a_reward_beside_first_is_the_last_of_the_episode_under_way(mode, return
     assert [*learnt.values()] == pytest.approx([len(returns), np.mean(returns), np.var(returns)], rel=1e-6)
 
 
-class Total(envfactory.Stage):
+class Total(Summing):
     """Its statistics show a sample that is counted twice."""
 
     def initial_statistics(self):
         return {"sum": np.zeros(1)}
-
-    def update(self, values, state, statistics, rows):
-        counted = rows.where(rows.present, values, rows.xp.zeros_like(values))
-        return {"sum": statistics["sum"] + rows.xp.sum(counted, axis=0)}
-
-    def merge(self, one, other):
-        return {"sum": one["sum"] + other["sum"]}
 
     def forward(self, values, state, statistics, rows):
         return values, state

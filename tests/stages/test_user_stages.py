@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from custom import Summing
 from golden import players
 from golden.answers import plain
 from golden.scenarios import make
@@ -158,7 +159,7 @@ def stage(name, **settings):
     return {"_target_": f"{__name__}.{name}"} | settings
 
 
-class Everything(envfactory.Stage):
+class Everything(Summing):
     """Has a state, statistics and random numbers, and reads all that an observation stage may."""
 
     draws_random = sees_last_step = True
@@ -172,13 +173,6 @@ class Everything(envfactory.Stage):
 
     def initial_statistics(self):
         return {"sum": self.zeros}
-
-    def update(self, values, state, statistics, rows):
-        counted = rows.where(rows.present, values, rows.xp.zeros_like(values))
-        return {"sum": statistics["sum"] + rows.xp.sum(counted, axis=0)}
-
-    def merge(self, one, other):
-        return {"sum": one["sum"] + other["sum"]}
 
     def forward(self, values, state, statistics, rows):
         by_row = rows.action[:, 0] + rows.reward + rows.agent + state["steps"] + rows.normal()

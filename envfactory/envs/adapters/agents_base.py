@@ -17,7 +17,7 @@ from envfactory.spaces.structure import Space
 class AgentsAdapter(Adapter):
     """Mixed into a PettingZoo wrapper. Each agent is one row."""
 
-    def _attach(self, config: Config, plan: Plan, keeps_shown: bool = False, ahead: None = None) -> None:  # type: ignore[override]
+    def _attach(self, config: Config, plan: Plan, keeps_shown: bool = False) -> None:  # type: ignore[override]
         super()._attach(config, plan, keeps_shown)
         self._row_agents = self._runner.lineup.agents
         groups = {agent: plan.group_of(agent) for agent in plan.blueprint.agents}

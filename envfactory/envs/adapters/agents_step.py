@@ -28,4 +28,4 @@ def start(
 
 
 def show_state(lineup: Lineup, state: State, raw: Tree, first: Array, seen: Array) -> tuple[State, tuple[()]]:
-    return step.show(lineup, step.restart(lineup, state, first), (raw,), seen, unchanged=~seen)[0], ()
+    return step.start(lineup, state, raw, first, seen)[0], ()

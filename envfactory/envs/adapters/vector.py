@@ -49,11 +49,6 @@ def _pay(lineup: Lineup, state: State, rewards: Array, info: Arrays) -> tuple[St
     return step.pay(lineup, state, step.Step((), rewards, info))
 
 
-def _start(lineup: Lineup, state: State, raw: Tree, first: Array, seen: Mask) -> tuple[State, Tree]:
-    state, (shown,) = step.show(lineup, step.restart(lineup, state, first), (raw,), seen, unchanged=negated(seen))
-    return state, shown
-
-
 def read_batch(library: Library, count: int, nest: Nest, values: Tree) -> Tree:
     return nest.read(values, count) if library.host else nest.conform(library, nest.map(library.adopt, values), count)
 
@@ -69,7 +64,12 @@ class SingleAgentVectorEnv(VectorAdapter):
         raw, actions, rewards, flags = (
             partial(self._read, nest) for nest in (self._part.raw_observations, self._part.actions, REWARDS, FLAGS)
         )
-        self._runner.readers = {_act: [actions], _observe: [raw, rewards, flags, flags], _pay: [rewards], _start: [raw]}
+        self._runner.readers = {
+            _act: [actions],
+            _observe: [raw, rewards, flags, flags],
+            _pay: [rewards],
+            step.start: [raw],
+        }
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
         observations, info, envs = self._reset_envs(seed, options)
@@ -78,7 +78,7 @@ class SingleAgentVectorEnv(VectorAdapter):
         if seed is not None:  # an env that is seeded starts a new game
             seeded = envs & np.not_equal(np.array(seed, object), None)  # type: ignore[call-overload]
             runner.write(step.abandon(runner.state, self._library.from_numpy(seeded)))
-        shown = runner.run(_start, observations, first, first)
+        shown = runner.run(step.start, observations, first, first)
         if self._raw_info:
             self._add_raw(info, observations)
         self._ready = True
@@ -142,7 +142,7 @@ class SingleAgentVectorEnv(VectorAdapter):
         if ended := self._end(done, ending):
             self._report_episodes(info, ended)
         info["final_info"], info["_final_info"] = ending, done
-        return runner.run(_start, raw, done, seen), rewards
+        return runner.run(step.start, raw, done, seen), rewards
 
     def _end(self, last: Array, info: Info) -> Ended | None:
         """None if only lives were lost."""
