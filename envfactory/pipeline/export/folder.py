@@ -23,7 +23,9 @@ _SAMPLED_ROWS = 3
 _OPTIONAL = ("action.onnx", "controller.onnx", "state_filters.onnx")
 
 
-def export(plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path | None) -> list[Path]:
+def export(
+    plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path | None, float32: bool = False
+) -> list[Path]:
     """Nothing is written until every graph has been checked."""
     models = _models(plan, group, agent, policy)
     if plan.state and group is not plan.state:
