@@ -1,7 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Libraries that the tests try us with. Their own requirements are viewers and loggers that no test opens.
-PEERS := gymnasium-robotics pyvers rsl-rl-lib rware tensordict torchrl
+PEERS := chex gym gym-notices gymnasium-robotics gymnax jaxmarl jaxtyping mo-gymnasium pyvers rsl-rl-lib rware seaborn \
+	skrl tensordict toolz torchrl vmas wadler-lindig
+# Those that need an older MuJoCo than the others, and ManiSkill, which shares much with them. A line for each simulator.
+MUJOCO311_PEERS := 'mujoco~=3.11.0' \
+	brax playground jaxopt ml-collections 'mujoco-mjx~=3.11.0' \
+	mjlab 'mujoco-warp~=3.11.0' warp-lang tyro docstring-parser typeguard trimesh viser mjviser mediapy msgspec zstandard \
+	ipython \
+	mani-skill sapien dacite tabulate transforms3d pytorch_kinematics==0.7.6 arm-pytorch-utilities pytorch-seed defusedxml \
+	'huggingface_hub<1'
 # The newest Python that all our dependencies have wheels for: a version for uv to find, or a path.
 NEWEST_PYTHON ?= 3.14
 # The tests that need no trainer and no browser, and what they do need.
@@ -12,7 +20,7 @@ CORE_TESTS := -m "not trial" tests/golden tests/compiler tests/cli tests/envs/re
 	$(patsubst %,--deselect 'tests/golden/test_golden.py::test_every_answer_is_the_releases[%', batched_torch functional_torch)
 CORE_NEEDS := -e ".[atari,joblib,minari,minigrid,mujoco,multiagent,video]" hypothesis jsonschema psutil pytest-xdist
 
-.PHONY: demo test trials test-lowest test-newest lint docs benchmark
+.PHONY: demo test trials trials-mujoco311 test-lowest test-newest lint docs benchmark
 
 demo: .venv/.base
 	$(BIN)/envfactory sweep cartpole_no_velocity
@@ -22,6 +30,9 @@ test: .venv/.dev
 
 trials: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -q -m trial
+
+trials-mujoco311: .venv/.mujoco311
+	.venv/mujoco311/bin/python -m pytest -n 2 --dist loadfile -q tests/mujoco311
 
 # Also checks that the extra rllib resolves. It pins an older Gymnasium, so it is no part of the extra dev.
 test-lowest: .venv/.dev
@@ -62,3 +73,11 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -e ".[dev]"
 	$(BIN)/pip install -q --no-deps $(PEERS)
 	touch $@ .venv/.base
+
+# It sees all of the main virtualenv's packages, behind its own.
+.venv/.mujoco311: .venv/.dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv/mujoco311
+	$(BIN)/uv pip install -q --python .venv/mujoco311 --no-deps $(MUJOCO311_PEERS)
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(echo .venv/mujoco311/lib/*/site-packages)/main.pth"
+	touch $@

@@ -100,9 +100,10 @@ class Batched(VectorEnv):
         """Gymnasium 1.2 would close the simulator, which is its owner's, also after a refused `wrap`."""
 
     def __getattr__(self, name: str) -> Any:
+        """Also those beneath its wrappers, such as `possible_agents`, `state_space` and `max_steps`."""
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
-        return getattr(self.env, name)
+        return getattr(self.env, "get_wrapper_attr", partial(getattr, self.env))(name)
 
 
 def on_host(values: Any) -> np.ndarray:
@@ -163,7 +164,8 @@ def _is_from(core: object, package: str) -> bool:
 
 def config_for(env: Batched, config: Config, evaluation: bool) -> Config:
     """With the simulator's own number of envs and its way of resetting them."""
-    lacking = [spec.path for spec in config.stacks["wrappers"] if spec.runs(evaluation)]
+    wrappers = [] if getattr(env, "applies_wrappers", False) else config.stacks["wrappers"]
+    lacking = [spec.path for spec in wrappers if spec.runs(evaluation)]
     lacking += [key for key in ("reset_options", "per_env", "env_index_kwarg") if getattr(config, key)]
     lacking += [f"backend={config.backend}"] * (config.backend != "sync")
     if lacking:
