@@ -101,6 +101,11 @@ class Plan:
         """Those that change what a step is, which only an env can do."""
         return [spec for spec in self.blueprint.stacks["wrappers"] if spec.alters_steps and spec.when == "always"]
 
+    @property
+    def chunk(self) -> Spec | None:
+        """The wrapper that makes an action of several, along the first axis of each of its arrays."""
+        return next((spec for spec in self.blueprint.stacks["wrappers"] if spec.type == "chunk"), None)
+
     def check_memory(self, num_envs: int) -> None:
         costs = [(row_bytes(group.raw_observation_space) * len(group.agents), "the env") for group in self.all_groups]
         costs += [
@@ -140,6 +145,11 @@ class Plan:
                 if spec.when != "always":
                     bound = _keeping_space(bound, space, context)
                 if spec.stack == "actions":
+                    if self.chunk and spec.type == "smooth":
+                        raise ConfigError(
+                            f"under {self.chunk.path} it would average each action with the one in its place in the "
+                            "last chunk, and not with the one before it. Remove one of the two."
+                        )
                     group.actions[:0] = reversed(bound)
                     _mask_extra_moves(group, bound[0], context)
                 elif spec.stack == "rewards":

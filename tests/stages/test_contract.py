@@ -101,6 +101,7 @@ JOINT_STACKS = {
     "select_keys": {"split_observations": {"own": ["agents"]}, "select_keys": {"own": ["agents"]}},
     "join_actions": {"split_actions": {}, "pick": {"_target_": "custom.unwrap_movement"}, "join_actions": {}},
     "opponent": {"split_observations": {}, "split_actions": {}, "to_agents": {}, "opponent": {"agent": "agent_1"}},
+    "chunk": {"chunk": {"size": 2}},
     "randomize": {"randomize": {"attributes": {"reward": [0, 1]}}},
 }
 

@@ -11,6 +11,8 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 from envfactory.arrays import Tree
 from envfactory.envs.wrappers.hooks import CallsHooks
 from envfactory.envs.wrappers.memory import Remembering, random_memory, recall_random, recalled_value, value_memory
+from envfactory.spaces.nest import nest_of
+from envfactory.spaces.structure import Space
 from envfactory.stages.wrapper import still_playing
 
 
@@ -56,20 +58,23 @@ class ParallelRepeat(BaseParallelWrapper):
         super().__init__(env)
         self._skip, self._pool = skip, pool
 
+    def _action(self, agent: Any, given: Any, frame: int) -> Any:
+        return given
+
     def step(self, actions: dict) -> Any:
         observations, totals, terminations, truncations, infos = merged = {}, {}, {}, {}, {}  # type: ignore[var-annotated]
         playing = list(self.env.agents)
         before: dict[Any, np.ndarray] = {}
-        for left in reversed(range(self._skip)):
-            acting = playing
-            seen, rewards, ended, cut, notes = self.env.step({agent: actions[agent] for agent in acting})
+        for frame in range(self._skip):
+            acting = {agent: self._action(agent, actions[agent], frame) for agent in playing}
+            seen, rewards, ended, cut, notes = self.env.step({**acting})
             for agent, reward in rewards.items():
                 totals[agent] = totals.get(agent, 0.0) + reward
             for kept, new in ((observations, seen), (terminations, ended), (truncations, cut), (infos, notes)):
                 kept.update(new)
             playing = still_playing(self.env, terminations, truncations)
             # A newcomer has no action to repeat, so the policy is asked early.
-            is_last = not left or not playing or not set(playing) <= set(acting)
+            is_last = frame == self._skip - 1 or not playing or not set(playing) <= set(acting)
             # What is kept past a step is copied, since the env may reuse its buffers.
             for agent in seen.keys() & acting:
                 goes_on = agent in playing and not is_last
@@ -82,6 +87,20 @@ class ParallelRepeat(BaseParallelWrapper):
             if is_last:
                 break
         return merged
+
+
+class ParallelChunks(ParallelRepeat):
+    def __init__(self, env: ParallelEnv, size: int, spaces: dict[Any, Space]) -> None:
+        super().__init__(env, size, pool=False)
+        self.action_spaces = spaces
+        self._nests = {agent: nest_of(env.action_space(agent), "action") for agent in spaces}
+
+    def action_space(self, agent: Any) -> Space:
+        return self.action_spaces[agent]
+
+    def _action(self, agent: Any, given: Any, frame: int) -> Any:
+        nest = self._nests[agent]
+        return nest.row(nest.read(given, self._skip), frame)
 
 
 class ParallelStick(Remembering, BaseParallelWrapper):

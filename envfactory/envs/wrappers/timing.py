@@ -1,15 +1,18 @@
 """Wrappers that change how long a step or an episode lasts."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import tree
 
 from envfactory.arrays import Tree
 from envfactory.envs.wrappers.memory import Remembering, random_memory, recall_random, recalled_value, value_memory
 from envfactory.errors import ConfigError
-from envfactory.spaces.structure import Space, describe
+from envfactory.spaces.nest import nest_of
+from envfactory.spaces.structure import Space, compose, describe, is_array, leaves, rearranged, struct
 from envfactory.stages.params import param
 from envfactory.stages.spec import match_agents
 from envfactory.stages.wrapper import Site, Wrapper, limit_when_skipping, shorter
@@ -93,6 +96,39 @@ def _need_box(space: Space) -> None:
         raise ConfigError(f"needs a Box, but the observation is {describe(space)}. Use frame_skip.")
 
 
+class Chunk(Wrapper, family="wrapper", name="chunk"):
+    """Take `size` actions at once, run them in turn until the episode ends, and sum the rewards.
+
+    Each array of the action gains a first axis of that length, so a Discrete becomes a MultiDiscrete. The observation
+    is the one after the last action, and `info` is summed as `frame_skip` sums it.
+    """
+
+    size: int = param("actions in a chunk", least=1)
+
+    alters_steps = may_skip = True
+
+    def wrap(self, env: gym.Env, site: Site) -> Any:
+        return _Chunks(env, self.size, self._space(env.action_space))
+
+    def wrap_parallel(self, env: Any, site: Site) -> Any:
+        from envfactory.envs.wrappers._parallel import ParallelChunks
+
+        chunked = {agent: self._space(env.action_space(agent)) for agent in env.possible_agents}
+        return ParallelChunks(env, self.size, chunked)
+
+    def step_limit(self, inner: int | None) -> int | None:
+        return limit_when_skipping(inner, self.size)
+
+    def _space(self, space: Space) -> Space:
+        if not all(map(is_array, leaves(space))):
+            raise ConfigError(f"needs actions that are arrays, but they are {describe(space)}. Remove the wrapper.")
+
+        def stacked(leaf: Space) -> Space:
+            return rearranged(leaf, lambda bound: np.repeat(bound[None], self.size, axis=0))
+
+        return compose(tree.map_structure(stacked, struct(space)))
+
+
 class StickyActions(Wrapper, family="wrapper", name="sticky_actions"):
     """With some probability, repeat the last action in place of the one given.
 
@@ -130,27 +166,37 @@ class _Repeat(gym.Wrapper):
         super().__init__(env)
         self._skip, self._pool = skip, pool
 
+    def _in_turn(self, action: Any) -> Sequence[Any]:
+        return [action] * self._skip
+
     def step(self, action: Any) -> Any:
         total: Any = 0.0
         before = None
         terminated: Any = False
         truncated: Any = False
-        for left in reversed(range(self._skip)):
-            observation, reward, ended, cut, info = self.env.step(action)
+        for done, one in enumerate(self._in_turn(action), 1):
+            observation, reward, ended, cut, info = self.env.step(one)
             total = total + np.float64(reward)  # a joint env's reward and flags may be lists, with one for each agent
             if ended is not False or cut is not False:
                 terminated, truncated = np.logical_or(terminated, ended), np.logical_or(truncated, cut)
                 if (terminated | truncated).all():
                     break
-            if not left:
-                break
-            if self._pool:
+            if self._pool and done < self._skip:
                 before = np.array(observation)  # a copy, since the env may reuse its buffer
         if before is not None:
             observation = np.maximum(before, observation, out=before)
         if terminated is not False:
             terminated, truncated = terminated.tolist(), truncated.tolist()
         return observation, total, terminated, truncated, info
+
+
+class _Chunks(_Repeat):
+    def __init__(self, env: gym.Env, size: int, space: Space) -> None:
+        super().__init__(env, size, pool=False)
+        self.action_space, self._nest = space, nest_of(env.action_space, "action")
+
+    def _in_turn(self, action: Any) -> Sequence[Any]:
+        return self._nest.rows(self._nest.read(action, self._skip), self._skip)
 
 
 class _Stick(Remembering, gym.Wrapper):
