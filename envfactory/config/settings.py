@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from envfactory import limits
+from envfactory.config.metrics import read_metrics
 from envfactory.config.tasks import Task, read_per_env
 from envfactory.config.yaml_file import escaped, without_blanks
 from envfactory.errors import ConfigError
+from envfactory.pipeline.metrics import Metric
 from envfactory.stages.params import Declared, is_null, param, parameters, read_parameters
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import Stacks, read_stacks, stacks_as_mapping
@@ -20,6 +22,7 @@ WarningName = Literal[
     "clip_before_unsquash",
     "agent_id_before_pad",
     "time_limit_counts_frames",
+    "team_spans_groups",
     "constant_features",
     "mostly_clipped",
     "equal_rewards",
@@ -44,6 +47,12 @@ class Settings(Declared):
     backend: Literal["sync", "async", "native", "envpool"] = param("what steps a vector env", default="sync")
     autoreset: Autoreset | None = param(
         "how a vector env resets; null is `next_step`, or what a batched simulator declares", default=None
+    )
+    agent_layout: Literal["dict", "stacked"] = param(
+        "how a vector env lays out many agents: in dicts, or as arrays of `(envs, agents, ...)`", default="dict"
+    )
+    device: str | None = param(
+        "where a simulator of torch or JAX runs, such as `cpu` or `cuda:0`; null is its library's default", default=None
     )
     seed: int | None = param(
         "seeds the first reset and the learner; null is unseeded, but 0 in `run` and `sweep`", default=None, least=0
@@ -74,7 +83,7 @@ class Settings(Declared):
     silence: tuple[WarningName, ...] = param("warnings not to show", default=())
 
 
-SECTIONS = ("env_kwargs", "reset_options", "per_env", *STACKS, "learner", "evaluation")
+SECTIONS = ("env_kwargs", "reset_options", "per_env", *STACKS, "metrics", "learner", "evaluation")
 _TAKEN_IN_INFO = ("action_mask", "active", "filler", "final_info", "final_obs", "life_lost", "raw_obs", "raw_reward")
 TOP_LEVEL_KEYS = (*parameters(Settings), *SECTIONS, "hydra", "defaults")
 
@@ -88,6 +97,7 @@ class Config(Settings):
     reset_options: dict[str, Any]
     per_env: list[dict[str, Any]]
     stacks: Stacks
+    metrics: dict[str, Metric]
     learner: dict[str, Any]
     evaluation: Evaluation
 
@@ -102,6 +112,7 @@ class Config(Settings):
             "per_env": self.per_env,
             **settings,
             **stacks_as_mapping(self.stacks),
+            "metrics": {key: vars(metric).copy() for key, metric in self.metrics.items()},
             "learner": self.learner,
             "evaluation": vars(self.evaluation).copy(),
         }
@@ -134,6 +145,7 @@ def check(composed: Mapping[str, Any]) -> Config:
         reset_options=without_blanks(_section(composed, "reset_options")),
         per_env=read_per_env(composed.get("per_env")),
         stacks=read_stacks(_with_null_arguments(composed)),
+        metrics=read_metrics(_section(composed, "metrics")),
         learner=_section(composed, "learner"),
         evaluation=Evaluation(**read_parameters(Evaluation, _section(composed, "evaluation"), "evaluation")),
     )

@@ -1,7 +1,7 @@
 """Which rows there are, and which stages they go through. Rows are laid out by group, then by agent, then by env."""
 
 import copy
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,6 +93,7 @@ class Lineup:
     taps: Taps = field(default_factory=dict)
     on_restart: Callable[[np.ndarray], tuple[()]] | None = None  # is told which rows start an episode
     name_row: Callable[[int], str] | None = None  # for errors, in place of its number and its agent
+    axis_name: Hashable | None = None  # a mapped axis of JAX, all of whose rows the statistics learn from
 
     def __post_init__(self) -> None:
         self.parts: list[Part] = []

@@ -4,12 +4,15 @@ An adapter calls `act` before its simulator moves, `observe` after it, and `end`
 Observations and actions are tuples by group. Rewards and masks are for the rows of all groups.
 """
 
+import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from envfactory.arrays import Array, Arrays, Mask, Tree, both, either, negated
+from envfactory.compiler import trees
 from envfactory.errors import DataError, RowError, note_stage
 from envfactory.pipeline.lineup import ADDED, EPISODES, LAST, RANDOM, SHOWN, SKIPPED, STATISTICS, Lineup, Part, State
 from envfactory.pipeline.plan import BoundStage
@@ -175,7 +178,9 @@ def _run_stage(lineup: Lineup, part: Part, bound: BoundStage, state: State, valu
         if learn or own or lineup.library.checks:  # a NaN in the state would reach the statistics later
             rows.present = both(offered, stage.usable(values, rows))
         if learn:
-            _learn(bound, shared, state, values, own, rows, offered)
+            _learn(bound, shared, state, *_pooled(lineup, values, own, rows))
+        if learn and (skipped := state.get(shared + SKIPPED)):
+            state[shared + SKIPPED] = {"rows": skipped["rows"] + rows.xp.count_nonzero(both(offered, ~rows.present))}
         statistics = state[shared + STATISTICS]
     if stage.draws_random:
         rows.stream = state[key + RANDOM]
@@ -187,15 +192,25 @@ def _run_stage(lineup: Lineup, part: Part, bound: BoundStage, state: State, valu
     return values
 
 
-def _learn(bound: BoundStage, key: str, state: State, values: Tree, own: Arrays, rows: Rows, offered: Mask) -> None:
+def _learn(bound: BoundStage, key: str, state: State, values: Tree, own: Arrays, rows: Rows) -> None:
     for kept in (key + STATISTICS, key + ADDED):
         if old := state.get(kept):
             new = bound.stage.update(values, own, old, rows)
             if "count" not in new:
                 new |= increased(old, "count", rows.library.count(rows.present))
             state[kept] = old | new
-    if skipped := state.get(key + SKIPPED):
-        state[key + SKIPPED] = {"rows": skipped["rows"] + rows.xp.count_nonzero(both(offered, ~rows.present))}
+
+
+def _pooled(lineup: Lineup, values: Tree, own: Arrays, rows: Rows) -> tuple[Tree, Arrays, Rows]:
+    """The rows of the whole mapped axis, so that any stage's own `update` pools them."""
+    if lineup.axis_name is None:
+        return values, own, rows
+    gather = partial(sys.modules["jax"].lax.all_gather, axis_name=lineup.axis_name, tiled=True)
+    everyone = Rows(rows.library, rows.agents, rows.num_envs, gather(rows.present))
+    everyone.info = trees.mapped(gather, rows.info)
+    if rows.reward is not None:
+        everyone.action, everyone.reward = trees.mapped(gather, (rows.action, rows.reward))
+    return trees.mapped(gather, values), trees.mapped(gather, own), everyone
 
 
 def _keep(lineup: Lineup, state: State, key: str, new: Arrays, rows: Mask) -> None:
