@@ -11,24 +11,22 @@ import uuid
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from time import time_ns
 from typing import Any
 
 import numpy as np
 import yaml
 
-from envfactory.arrays import to_numpy
 from envfactory.config.host import job_overrides
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.envs.records.attempts import EPISODES, TRAINING, Presence, watch
-from envfactory.envs.records.metrics import LENGTH, NOT_METRICS, RETURN, numbers_in, numbers_in_batch, on_host
+from envfactory.envs.records.log import Episode, Log
+from envfactory.envs.records.metrics import LENGTH, RETURN
 from envfactory.envs.records.pool import PIPELINE, Pool
 from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.files import read_document, write_atomically, write_document
 from envfactory.pipeline.plan import SOLE_AGENT, Plan
-from envfactory.pipeline.step import Ended
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import read_stacks, stacks_as_mapping, stacks_in_brief
 from envfactory.versions import installed_versions
@@ -39,10 +37,6 @@ EVALUATION = "evaluation"
 ONLY_FOR_RUNS = "steps", "learner", "evaluation"
 COLUMNS, INFO_PREFIX = ("time", "agent", RETURN, LENGTH), "info."
 FLUSH_SECONDS = 2.0
-
-# The time in nanoseconds, the agent's place, the return, the length, and the numbers of the last info.
-Episode = tuple[int, int, float, int, Mapping[str, float]]
-_NO_NUMBERS: dict[str, float] = {}
 
 
 def start_record(directory: Path, config: Config, plan: Plan, by_run: bool = False) -> None:
@@ -107,7 +101,7 @@ def _alike(there: Any, here: Any) -> bool:
     return there == here or str(there).startswith(("<ndarray>", "<float", "<int", "<bool"))  # as 0.1.0 wrote NumPy's
 
 
-class Recorder:
+class Recorder(Log):
     """Appends one env's episodes to a file that no other env writes to, and keeps a training env's pipeline saved.
 
     A step only notes them. A timer writes them out, so that they reach the disk even if the trainer never steps again.
@@ -115,17 +109,16 @@ class Recorder:
 
     def __init__(self, directory: Path, plan: Plan) -> None:
         self._directory, self._plan = directory, plan
-        self._places = {agent: place for place, agent in enumerate(plan.blueprint.spaces)}
         self._pool = None if plan.follows else Pool(directory, plan)
         self._goes_on = False
-        self._start_anew()
+        super().__init__(plan)
         _everyone.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[Path, Plan], dict[str, bool]]:
         return Recorder, (self._directory, self._plan), {"_goes_on": self._goes_on}
 
     def _start_anew(self) -> None:
-        self._waiting: list[Episode] = []
+        super()._start_anew()
         self._timer: threading.Timer | None = None
         self._lock = threading.Lock()
         self._path: Path | None = None
@@ -146,6 +139,10 @@ class Recorder:
             self._presence = Presence(self._directory)
         return self._presence
 
+    def reset(self, envs: np.ndarray | None = None) -> None:
+        super().reset(envs)
+        self.begin()
+
     def unplayed(self, seeds: list[int]) -> list[int]:
         """In place of the config's seeds, from which an earlier attempt has started already."""
         if not (self._goes_on and (earlier := self.begin().earlier_episodes)):
@@ -160,37 +157,19 @@ class Recorder:
             if presence:
                 presence.end(sys.exception())  # also that of a `finally` or a `with` that is closing the env
 
-    def add(self, agent: Any, info: Mapping[Any, Any], earned: float, length: int, moment: int = 0) -> None:
-        """One agent's episode, with its last `info`. Agents that end together share a `moment`, and so a score."""
-        numbers = _NO_NUMBERS if NOT_METRICS.issuperset(info) else numbers_in(info)
-        self._waiting.append((moment or time_ns(), self._places[agent], earned, length, numbers))
+    def _added(self) -> None:
         if self._timer is None:
-            self._start_timer()
-
-    def add_batch(self, agent: Any, info: Mapping[Any, Any], ended: Ended, moment: int = 0) -> None:
-        """One agent's episodes that a vector env's step ended. `ended` has a row for each env."""
-        rows, returns, lengths = map(to_numpy, ended)
-        moment, place, has_numbers = moment or time_ns(), self._places[agent], not NOT_METRICS.issuperset(info)
-        if has_numbers and rows.any():
-            info = on_host(info, rows.shape)
-        for env in rows.nonzero()[0].tolist():
-            numbers = numbers_in_batch(info, SOLE_AGENT, env) if has_numbers else _NO_NUMBERS
-            self._waiting.append((moment, place, returns.item(env), lengths.item(env), numbers))
-        if self._timer is None:
-            self._start_timer()
-
-    def _start_timer(self) -> None:
-        self.begin()  # a copy goes on without a reset
-        self._timer = timer = threading.Timer(FLUSH_SECONDS, self.flush)
-        timer.daemon = False  # so that a program which never closes its env waits for it
-        timer.start()
+            self.begin()  # a copy goes on without a reset
+            self._timer = timer = threading.Timer(FLUSH_SECONDS, self.flush)
+            timer.daemon = False  # so that a program which never closes its env waits for it
+            timer.start()
 
     def flush(self) -> None:
         with self._lock:
             timer, self._timer = self._timer, None
             if timer:
                 timer.cancel()
-            if taken := self._waiting[:]:
+            if taken := self.episodes[:]:
                 self._append(taken)
             if self._pool:
                 self._pool.save()
@@ -204,10 +183,10 @@ class Recorder:
             role = EVALUATION if self._plan.follows else TRAINING
             path = self._directory / EPISODES / f"{role}-{uuid.uuid4().hex}.csv"
             csv.writer(header := io.StringIO(), lineterminator="\n").writerow(
-                [*COLUMNS, *(INFO_PREFIX + key for key in keys)]
+                [*COLUMNS, *(key[1:] if key.startswith("_") else INFO_PREFIX + key for key in keys)]
             )
             write_atomically(path, header.getvalue().encode())
-        lines = [f"{moment // 1000},{agent},{earned},{length}" for moment, agent, earned, length, _ in episodes]
+        lines = [f"{moment // 1000},{agent},{earned},{length}" for moment, agent, earned, length, _, _ in episodes]
         for key in keys:
             lines = [f"{line},{episode[4].get(key, 'nan')}" for line, episode in zip(lines, episodes, strict=True)]
         text, size = "\n".join([*lines, ""]).encode(), path.stat().st_size
@@ -215,7 +194,7 @@ class Recorder:
             with path.open("ab") as table:
                 table.write(text)
         finally:
-            del self._waiting[: text.count(b"\n", 0, path.stat().st_size - size)]
+            del self.episodes[: text.count(b"\n", 0, path.stat().st_size - size)]
         self._path, self._keys = path, keys
 
 

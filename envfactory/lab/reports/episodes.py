@@ -33,7 +33,9 @@ class Episodes:
 
 def read_episodes(directory: Path, role: str) -> Episodes:
     tables = [table for path in sorted((directory / EPISODES).glob(f"{role}-*.csv")) if (table := _read_file(path))]
-    names = list(dict.fromkeys([*COLUMNS, *(name for table in tables for name in table)]))
+    names = list(
+        dict.fromkeys([*COLUMNS, *(name for table in tables for name in table if name.startswith(INFO_PREFIX))])
+    )
     blocks = [[table.get(name, np.full(len(table["time"]), np.nan)) for name in names] for table in tables]
     rows = np.concatenate([np.empty((len(names), 0)), *map(np.array, blocks)], axis=1).T
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
