@@ -17,7 +17,7 @@ Outline = dict[str, str]
 
 # Parameters that a released stage gained, by its type. At its default, such a one is no fact, so that the
 # fingerprints in stored deltas and state dicts go on matching.
-_GAINED = {"delay": {"padding"}}
+_GAINED = {"delay": {"padding"}, "mean_std": {"std_offset"}}
 
 
 def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
