@@ -11,16 +11,21 @@ from envfactory.errors import ConfigError
 
 _EXTRAS = {
     "ale_py": "atari",
+    "brax": "brax",
     "dm_control": "dmc",
     "envpool": "envpool",
+    "gymnax": "gymnax",
     "hydra_plugins.hydra_joblib_launcher": "joblib",
     "hydra_plugins.hydra_ray_launcher": "ray",
     "imageio": "mujoco",
+    "jaxmarl": "jaxmarl",
     "lbforaging": "foraging",
     "minigrid": "minigrid",
+    "mjlab": "mjlab",
     "moviepy": "video",
     "mpe2": "multiagent",
     "mujoco": "mujoco",
+    "mujoco_playground": "playground",
     "multi_agent_ale_py": "multiagent-atari",
     "ndonnx": "onnx",
     "onnxruntime": "onnx",
@@ -31,6 +36,7 @@ _EXTRAS = {
     "sb3_contrib": "sb3",
     "shimmy": "dmc",
     "stable_baselines3": "sb3",
+    "vmas": "vmas",
 }
 
 

@@ -1,0 +1,81 @@
+"""What the JAX simulators share: pure functions of one env, mapped over the batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from envfactory.arrays import Array, Library, Tree
+from envfactory.envs.accelerated.simulator import Carry, Frame, Info, Order, Simulator, World
+from envfactory.errors import ConfigError
+from envfactory.spaces.structure import Space, box
+
+
+class JaxSimulator(Simulator):
+    """Its world is a random key and the states of all envs."""
+
+    def __init__(self, order: Order) -> None:
+        self.library, self._count = Library(jnp, live=False), order.count
+        self.device = _device(order.device) if order.device else None
+
+    def reset_one(self, key: Array) -> tuple[Tree, Tree, Info]:
+        """The state, the observation and the info."""
+        raise NotImplementedError
+
+    def step_one(self, key: Array, state: Tree, action: Tree) -> tuple[Tree, Frame]:
+        raise NotImplementedError
+
+    def reset(self, world: World, rows: Array, seed: Any) -> tuple[World, Tree, Info]:
+        key, each = self._split(world[0] if seed is None else self._key(seed))
+        states, observations, info = jax.vmap(self.reset_one)(each)
+        if world is not None:
+            states = self.chosen(rows, states, world[1])
+        return (key, states), observations, info
+
+    def step(self, world: World, actions: Tree) -> tuple[World, Frame]:
+        key, each = self._split(world[0])
+        states, frame = jax.vmap(self.step_one)(each, world[1], actions)
+        return (key, states), frame._replace(rewards=frame.rewards.astype(float))
+
+    def chosen(self, rows: Array, new: Tree, old: Tree) -> Tree:
+        return jax.tree.map(lambda one, other: self.library.where(rows, one, other), new, old)
+
+    def first_observation(self) -> Tree:
+        """Its shapes and dtypes, for which nothing is compiled."""
+        return jax.eval_shape(self.reset_one, jax.random.key(0))[1]
+
+    def compiled(self, function: Callable[..., Carry]) -> Callable[..., Carry]:
+        return jax.jit(function)
+
+    def repeat(self, times: int, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        return jax.lax.scan(lambda held, _: (body(held), None), carry, length=times)[0]
+
+    def if_any(self, flags: Array, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        return jax.lax.cond(flags.any(), body, lambda held: held, carry)
+
+    def _key(self, seed: Any) -> Array:
+        is_key = jnp.ndim(seed) or jnp.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key)
+        key = seed if is_key else jax.random.key(seed)
+        return jax.device_put(key, self.device) if self.device else key  # all that follows from it is then there too
+
+    def _split(self, key: Array) -> tuple[Array, Array]:
+        key, used = jax.random.split(key)
+        return key, jax.random.split(used, self._count)
+
+
+def unbounded(shapes: Tree) -> Space:
+    """The space of all arrays with these shapes."""
+    if hasattr(shapes, "items"):
+        return spaces.Dict({key: unbounded(one) for key, one in shapes.items()})
+    return box(-np.inf, np.inf, np.promote_types(shapes.dtype, np.float32), shapes.shape)
+
+
+def _device(name: str) -> Any:
+    platform, _, index = name.partition(":")
+    try:
+        return jax.devices(platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        raise ConfigError(f"device is {name}, but JAX has only {', '.join(map(str, jax.devices()))}.") from None

@@ -1,0 +1,82 @@
+"""A simulator's episodes as a vector env that restarts in the same step."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envfactory.arrays import Array, Tree, to_numpy
+from envfactory.envs.accelerated.episodes import Episodes, Progress, Sight
+from envfactory.envs.wrappers.memory import Remembering
+from envfactory.stages.wrapper import limit_when_skipping
+
+
+class AcceleratedEnv(Remembering, VectorEnv):
+    """`simulator.env` is the library's own env."""
+
+    resets_partly = applies_wrappers = True
+    name_in_checkpoints = "time_limit"
+
+    def __init__(self, episodes: Episodes) -> None:
+        self.episodes, self.simulator, self.num_envs = episodes, episodes.simulator, episodes.count
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space: Any = self.simulator.observation_space
+        self.single_action_space = self.simulator.action_space
+        self.max_steps = limit_when_skipping(episodes.limit, episodes.skip)
+        if self.simulator.possible_agents:
+            self.possible_agents = list(self.simulator.possible_agents)
+            self.state_space = self.single_observation_space[-1]
+        self._start, self._restart, self._step = map(
+            self.simulator.compiled, (episodes.start, episodes.restart, episodes.step)
+        )
+        self._held: tuple[Progress, Sight] | None = None
+
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> Any:
+        options, library = dict(options or {}), self.simulator.library
+        rows = library.adopt(options.pop("reset_mask", np.ones(self.num_envs, bool)))
+        if options:
+            raise gym.error.Error(f"reset was given the option {next(iter(options))}, but takes only reset_mask.")
+        if isinstance(seed, list | tuple):  # all envs draw from one stream
+            given = [one for one in seed if one is not None]
+            seed = _drawn(given) if given else None
+        if self._held is None:
+            self._held = self._start(_drawn(None) if seed is None else seed)
+        elif seed is not None and not library.any(~rows):
+            self._held = self._start(seed)
+        else:
+            self._held = self._restart(*self._held, rows, seed)
+        return self._held[1].observations, self._held[1].info | self.simulator.notes()
+
+    def step(self, actions: Tree) -> Any:
+        if self._held is None:
+            raise gym.error.ResetNeeded("Call reset() first.")
+        progress, (now, last, rewards, terminated, truncated) = self._step(self._held[0], actions)
+        self._held, info = (progress, now), now.info | self.simulator.notes()
+        if (over := _either(terminated, truncated)) is not None:
+            info |= {"final_obs": last.observations, "final_info": last.info, "_final_obs": over, "_final_info": over}
+        return now.observations, rewards, terminated, truncated, info
+
+    def render(self) -> Any:
+        return self.simulator.render()
+
+    def close_extras(self, **options: Any) -> None:
+        self.simulator.close()
+
+    def memory(self) -> dict[str, Tree]:
+        return {"elapsed": to_numpy(self._held[0].elapsed) if self._held else np.zeros(self.num_envs, np.int32)}
+
+    def recall(self, memory: dict[str, Tree]) -> None:
+        if self._held:  # otherwise a reset must come, which starts the count anew
+            progress, sight = self._held
+            self._held = progress._replace(elapsed=self.simulator.library.from_numpy(memory["elapsed"])), sight
+
+
+def _either(terminated: Array, truncated: Array) -> Array | None:
+    """The envs that ended, or None if none did."""
+    over = terminated | truncated
+    return over if to_numpy(over).any() else None
+
+
+def _drawn(entropy: list[int] | None) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
