@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.errors import located
+from envfactory.errors import ConfigError, located
 from envfactory.pipeline.statistics import Statistics
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.structure import ACTION_MASK, Space
@@ -49,6 +49,13 @@ class BoundStage:
     @property
     def path(self) -> str:
         return self.spec.path if self.entry is None else f"{self.spec.path}.{self.entry}"
+
+    def require_fit(self) -> None:
+        if self.statistics and not self.statistics.is_fitted:
+            raise ConfigError(
+                f"{self.path} takes its units from recorded actions, and has seen none. Call pipeline.fit(episodes) "
+                "before acting, or set restore to a pipeline that was saved after that."
+            )
 
 
 @dataclass(eq=False)

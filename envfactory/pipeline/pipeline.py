@@ -269,23 +269,27 @@ class Pipeline:
         """
         return self._hand.action(a)
 
-    def functional(self, learn: bool = False) -> Functional:
+    def functional(self, learn: bool = False, axis_name: Hashable | None = None) -> Functional:
         """The same stages as pure functions, for batches of NumPy, torch or JAX arrays on any device.
 
         Args:
             learn: Also update the statistics, in the state. The pipeline's own change only with `store`.
+            axis_name: Pool the statistics over this mapped axis of JAX, in every step.
 
         Examples:
             >>> f = env.pipeline.functional(learn=True)
         """
-        return Functional(self._one_row(learn))
+        return Functional(self._one_row(learn, axis_name))
 
-    def export(self, folder: str | os.PathLike[str], policy: str | os.PathLike[str] | None = None) -> list[Path]:
+    def export(
+        self, folder: str | os.PathLike[str], policy: str | os.PathLike[str] | None = None, *, float32: bool = False
+    ) -> list[Path]:
         """Write the frozen pipeline as ONNX graphs, each checked against the live one. Needs the extra `onnx`.
 
         Args:
             folder: For `observation.onnx` and `action.onnx`.
             policy: An ONNX file. With it, `controller.onnx` goes all the way from raw observations to env actions.
+            float32: Hold no other float than float32 in the graphs, for a runtime that has no float64.
 
         Returns:
             The files that it wrote.
@@ -298,7 +302,7 @@ class Pipeline:
         from envfactory.pipeline.export.folder import export
 
         policy_path = Path(policy).expanduser() if policy else None
-        return export(self._plan, *self._one_agent(), Path(folder).expanduser(), policy_path)
+        return export(self._plan, *self._one_agent(), Path(folder).expanduser(), policy_path, float32)
 
     def buffer(self, initial: ArrayLike) -> np.ndarray:
         """An array for a policy's recurrent state, in which a row is put back when it starts an episode.
@@ -473,9 +477,9 @@ class Pipeline:
             raise self._choose_agent("the stages may depend on which agent it is")
         return group, agents[0]
 
-    def _one_row(self, learn: bool | None = None) -> Lineup:
+    def _one_row(self, learn: bool | None = None, axis_name: Hashable | None = None) -> Lineup:
         group, agent = self._one_agent()
-        return Lineup(self._plan, {group: [agent]}, learn=learn)
+        return Lineup(self._plan, {group: [agent]}, learn=learn, axis_name=axis_name)
 
     def _choose_agent(self, reason: str) -> ConfigError:
         agent = self._plan.blueprint.agents[0]
@@ -544,6 +548,9 @@ def sync(pipelines: Iterable[Pipeline]) -> None:
 
 def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
     """Apply a config's `restore` and `frozen` to a new plan."""
+    for bound in () if restore else plan.stages:  # a file must go on opening with the config that it was saved with
+        if bound.stage.objection:
+            raise ConfigError(f"{bound.path}: {bound.stage.objection}")
     if restore:
         with located("restore"):
             file.read(restore).fill(plan)

@@ -21,6 +21,7 @@ import numpy as np
 from envfactory.arrays import HOST, Arrays, Library, Tree, to_numpy
 from envfactory.stages.base import BuiltIn
 from envfactory.stages.normalize import REST
+from envfactory.stages.rows import Rows
 
 Ledger = dict[bytes, np.ndarray]
 
@@ -127,6 +128,7 @@ class Statistics:
 
     def _go_on_from(self, total: np.ndarray, own: np.ndarray) -> None:
         self._start, self._own = total, own
+        self.is_fitted = bool(total[0])  # for a stage that no step adds to; asking reads no array
         self._hold(self.arrays(total, HOST), self.nothing_added(HOST), HOST)
 
     def _own_block(self) -> np.ndarray:
@@ -196,6 +198,15 @@ class Statistics:
                 total = self._sum(total, block)
             self._go_on_from(total, own)
 
+    def fit(self, values: Tree, state: Arrays, rows: Rows) -> None:
+        """Take in samples that no step sees, as this source's own."""
+        count = len(rows.agents)
+        self._stage.usable(values, rows)  # it refuses the others
+        new = self._stage.update(values, state, self._named(self._blank), rows)
+        block = self._block(new | {"count": count})
+        with self.lock:
+            self._go_on_from(self._sum(self.block(self.total), block), self._sum(self._own_block(), block))
+
     def adopt(self, source: bytes, block: np.ndarray) -> None:
         """Take in samples that were learnt for this pipeline outside it, and so belong in its `own`."""
         with self.lock:
@@ -237,11 +248,14 @@ def latest(*ledgers: Ledger) -> Ledger:
 @contextmanager
 def unchanged_on_error(everyone: Iterable[Statistics], lock: Lock) -> Iterator[None]:
     with lock:
-        before = {one: (one.block(one.total), one.block(one.added or one.total)) for one in everyone}
+        before = {
+            one: (one._start, one._own, one.block(one.total), one.block(one.added or one.total)) for one in everyone
+        }
         try:
             yield
         except BaseException:
-            for one, (total, added) in before.items():
+            for one, (start, own, total, added) in before.items():
+                one._go_on_from(start, own)
                 one._hold(one.arrays(total, HOST), one.added and one.arrays(added, HOST), HOST)
             raise
 

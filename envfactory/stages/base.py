@@ -154,15 +154,17 @@ class Stage(Registered):
         """
         raise NotImplementedError(f"{type(self).__name__} has statistics, and must define merge")
 
-    def invert(self, values: Tree) -> Tree:
+    def invert(self, values: Tree, statistics: Arrays) -> Tree:
         """For an action stage: map recorded actions from the env's side to the policy's.
 
         Args:
             values: A batch of NumPy arrays.
+            statistics: A stage that takes this argument learns only in `fit`, where `update` is given recorded actions
+                on the env's side. One that leaves it out learns from the policy's own actions.
         """
         raise ConfigError(
             "has no inverse, so recorded actions can't be mapped back to the policy's space. "
-            f"Switch it off for recorded data, or give {type(self).__name__} an invert(values) method."
+            f"Switch it off for recorded data, or give {type(self).__name__} an invert(values, statistics) method."
         )
 
 
@@ -179,9 +181,11 @@ class BuiltIn(Stage):
     needs_action = False  # reads `rows.action`
     needs_reward = False  # reads `rows.reward`
     spans_agents = False  # a reward stage that is given the rows of all its agents at once, absent ones too
+    learns_in_fit = False  # an action stage whose statistics are those of recorded actions, and never the policy's
+    objection = ""  # why a new config may not have it on this space, though a stored pipeline may
     layout = tuple[Columns, ...]()  # of a flat output that this stage laid out
 
-    def invert(self, values: Tree) -> Tree:
+    def invert(self, values: Tree, statistics: Arrays) -> Tree:
         raise ConfigError("has no inverse, so recorded actions can't be mapped back to the policy's. Switch it off.")
 
     def usable(self, values: Tree, rows: Rows) -> Array:

@@ -1,6 +1,7 @@
 """Holding a user's own stage to the promises that ours keep by construction."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -57,6 +58,10 @@ class UserStage(BuiltIn):
         self._target = nest_of(target, f"output of {context.path}")
         self.pure, self.draws_random, self.info_keys = stage.pure, stage.draws_random, tuple(stage.info_keys)
         self.sees_last_step = self.needs_action = self.needs_reward = stage.sees_last_step
+        self._inverts_with_statistics = _asks_for_statistics(stage)
+        inverts = self.acts and type(stage).invert is not Stage.invert
+        self.learns_in_fit = inverts and self._inverts_with_statistics and bool(stage.initial_statistics())
+        self._samples = self._target if self.learns_in_fit else self._source  # what `update` is given
         self._state = {key: np.asarray(array) for key, array in stage.initial_state().items()}
         self._state_dtypes = {key: array.dtype.name for key, array in self._state.items()}
         return result
@@ -70,17 +75,18 @@ class UserStage(BuiltIn):
     def merge(self, one: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return self.stage.merge(copy.deepcopy(one), copy.deepcopy(other))
 
-    def invert(self, values: Tree) -> Tree:
-        count = len(self._target.split(values)[0])
-        return self._source.copy(self._source.read(self.stage.invert(self._target.copy(values)), count))
+    def invert(self, values: Tree, statistics: Arrays) -> Tree:
+        given = self._target.copy(values), *([statistics] if self._inverts_with_statistics else [])
+        return self._source.copy(self._source.read(self.stage.invert(*given), len(self._target.split(values)[0])))
 
     def usable(self, values: Tree, rows: Rows) -> Mask:
-        pairs = zip(self._source.leaves, self._source.split(values), strict=True)
-        return finite_rows([batch for leaf, batch in pairs if is_array(leaf)], rows, "Mend the env.")
+        fix = "Mend the data." if self.learns_in_fit else "Mend the env."
+        pairs = zip(self._samples.leaves, self._samples.split(values), strict=True)
+        return finite_rows([batch for leaf, batch in pairs if is_array(leaf)], rows, fix)
 
     def update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
         old = {name: array for name, array in statistics.items() if name not in _COUNT}
-        if self.pure or not rows.library.checks:
+        if self.pure or self.learns_in_fit or not rows.library.checks:
             new = self._update(values, state, statistics, rows)
         else:
             new = self._in_python(self._update, old, values, state, statistics, rows)
@@ -165,6 +171,11 @@ class UserStage(BuiltIn):
 
     def _count(self, values: Tree) -> int:
         return self._source.split(values)[0].shape[0]
+
+
+def _asks_for_statistics(stage: Stage) -> bool:
+    further = list(inspect.signature(stage.invert).parameters.values())[1:]
+    return any(one.name == "statistics" or one.default is one.empty for one in further)
 
 
 def _shapes(state: Arrays) -> dict[str, tuple[int, ...]]:

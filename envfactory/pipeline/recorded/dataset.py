@@ -12,6 +12,8 @@ from envfactory.pipeline.recorded import layouts
 from envfactory.pipeline.recorded.layouts import ACTIONS, NEXT, OBSERVATIONS, REWARDS, Fields, Steps
 from envfactory.pipeline.recorded.replay import Replay, reward_together
 
+_FIT_FIRST = "Call fit(episodes), or load a saved pipeline."
+
 
 def refuse_unmatched_wrappers(plan: Plan) -> None:
     if altering := [spec.path for spec in plan.wrappers_left_to_caller]:
@@ -59,7 +61,7 @@ class _Piece:
         self.steps = self._read(fields, "the data", gives_actions=not replay.learns)
         if not replay.learns:
             running = replay.stages(with_rewards=self.steps.rewards is not None)
-            require_samples(running, "transform", "Call fit(episodes), or load a saved pipeline.")
+            require_samples(running, "transform", _FIT_FIRST)
         if before is not None and self.steps.count:
             self._put_after(self._read(before, "before", gives_actions=False))
 
@@ -69,10 +71,17 @@ class _Piece:
         for key, values in ((ACTIONS, steps.actions), (REWARDS, steps.rewards)):
             if values is None and (needy := replay.showing(key)):
                 raise DataError(f"{needy[0]} shows the last of the {key}, which {name} lacks. Add them.")
-        if steps.actions is not None and (gives_actions or replay.showing(ACTIONS)):
-            steps.actions = replay.invert(steps.actions) if steps.count else replay.part.actions.zeros(0)
-        else:
+        wanted, fits = gives_actions or bool(replay.showing(ACTIONS)), replay.learns and replay.fitted
+        if fits and steps.actions is None:
+            raise DataError(f"{replay.fitted[0].path} is fitted to the {ACTIONS}, which {name} lacks. Add them.")
+        if steps.actions is None or not (wanted or fits):
             steps.actions = None
+            return steps
+        if not replay.learns:
+            require_samples(replay.fitted, "transform", _FIT_FIRST)
+        steps.actions = (
+            replay.invert(steps.actions, steps.count, wanted) if steps.count else replay.part.actions.zeros(0)
+        )
         return steps
 
     def _put_after(self, earlier: Steps) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from envfactory.arrays import HOST, Tree
-from envfactory.errors import ConfigError, DataError
+from envfactory.errors import ConfigError, DataError, RowError
 from envfactory.pipeline.groups import BoundStage
 from envfactory.pipeline.lineup import Lineup, repeated
 from envfactory.pipeline.recorded.batches import Batches
@@ -22,6 +22,7 @@ class Replay:
     def __init__(self, lineup: Lineup) -> None:
         self.lineup, self.part, self.learns = lineup, lineup.parts[0], bool(lineup.learn)
         self.batches = {bound: Batches(lineup, bound) for bound in self.stages(with_rewards=True)}
+        self.fitted = [bound for bound in self.part.acting if bound.stage.learns_in_fit]
         self.raw_actions = self.part.raw_actions if self.part.group is not lineup.plan.state else None
 
     def stages(self, with_rewards: bool) -> list[BoundStage]:
@@ -54,17 +55,23 @@ class Replay:
             values = self.batches[bound].run(values, starts, last if bound.stage.sees_last_step else None)
         return values if part.observing else part.observations.copy(part.observations.read(values, count))
 
-    def invert(self, actions: Tree) -> Tree:
-        """Recorded actions, from the env's side to the policy's."""
-        for bound in reversed(self.part.acting):
+    def invert(self, actions: Tree, count: int, wanted: bool) -> Tree:
+        """Recorded actions, from the env's side to the policy's. If those aren't `wanted`, only as far as to learn."""
+        acting = self.part.acting
+        for bound in reversed(acting if wanted else acting[acting.index(self.fitted[0]) :]):
+            stage, key, statistics = bound.stage, bound.entry, bound.statistics
+            values = actions if key is None else actions[key]
             try:
-                if (key := bound.entry) is None:
-                    actions = bound.stage.invert(actions)
-                else:
-                    actions = actions | {key: bound.stage.invert(actions[key])}
+                if statistics and self.learns and stage.learns_in_fit:
+                    rows = Rows(HOST, self.part.places.repeat(count), count, np.ones(count, bool))
+                    statistics.fit(values, repeated(stage.initial_state(), count), rows)
+                values = stage.invert(values, statistics.arrays(statistics.snapshot()[0], HOST) if statistics else {})
             except ConfigError as error:
                 raise ConfigError(f"{bound.spec.path} {error}") from None
-        return self.part.actions.copy(actions)
+            except RowError as error:
+                raise DataError(f"{bound.spec.path}: the action of step {error.entry} {error.problem}") from None
+            actions = values if key is None else actions | {key: values}
+        return self.part.actions.copy(actions) if wanted else None
 
 
 def reward_together(parts: Sequence[tuple[Replay, Steps]]) -> list[np.ndarray]:
