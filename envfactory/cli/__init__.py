@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     sub["export"].add_argument("folder", metavar="FOLDER", help="where to write the graphs")
     sub["export"].add_argument("--agent", metavar="A", help="whose stages, in a multi-agent env")
     sub["export"].add_argument("--policy", metavar="P", help="an ONNX file, to write controller.onnx with")
+    sub["export"].add_argument("--float32", action="store_true", help="use no other float than float32 in the graphs")
     sub["export"].add_argument("--trust", action="store_true", help="import the stages that the file names")
     sub["sweep"].add_argument("--job-timeout", type=_seconds, metavar="SECONDS", help="stop a job that takes longer")
     sub["sweep"].add_argument("--resume", metavar="DIR", help="finish the sweep in this directory")

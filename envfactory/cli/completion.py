@@ -46,7 +46,7 @@ class _Loader:
                 for name in [*keys[family], *types]
             }
         tree["learner"] = dict.fromkeys(keys["learner"].get(written.get("learner", {}).get("type"), ()), "")
-        tree |= {"env_kwargs": {}, "reset_options": {}, "per_env": ""}
+        tree |= {"env_kwargs": {}, "reset_options": {}, "per_env": "", "metrics": {}}
         return OmegaConf.create(tree | {"evaluation": dict.fromkeys(parameters(Evaluation), "")})
 
 

@@ -10,6 +10,7 @@ from envfactory.cli.reference.catalogue import Entry, catalogue
 from envfactory.config.presets import options
 from envfactory.config.settings import Evaluation, Settings
 from envfactory.config.tasks import Entry as PerEnv
+from envfactory.pipeline.metrics import Metric
 from envfactory.stages.params import Parameter, alternatives, choices, parameters
 from envfactory.stages.spec import STACKS, Common, common_keys
 from envfactory.stages.stack import ORDER
@@ -37,6 +38,7 @@ def schema() -> Schema:
             "items": _closed(_properties(parameters(PerEnv).values())),
         },
         **{stack: _stack(stack, entries[family]) for stack, family in STACKS.items()},
+        "metrics": _metrics(),
         "learner": _learner(entries["learner"]),
         "evaluation": _closed(_properties(parameters(Evaluation).values())),
         "experiment": _option("experiment"),
@@ -120,6 +122,15 @@ def _stages(stack: str, entries: list[Entry]) -> Schema:
 def _stack(stack: str, entries: list[Entry]) -> Schema:
     item = [{"enum": [entry.name for entry in entries]}, _ref(stack), _ref(f"{stack}/additionalProperties/anyOf/0")]
     return {"anyOf": [_ref(stack), {"type": "array", "items": {"anyOf": item}}, _option(stack), {"type": "null"}]}
+
+
+def _metrics() -> Schema:
+    declared = _properties(parameters(Metric).values())
+    return {
+        "type": ["object", "null"],
+        "description": "scores of an episode, by their key in `info`; a minus before a key says that lower is better",
+        "additionalProperties": {"anyOf": [declared["how"], _closed(declared), {"enum": [None, False]}]},
+    }
 
 
 def _learner(entries: list[Entry]) -> Schema:
