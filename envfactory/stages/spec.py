@@ -57,6 +57,10 @@ class Spec:
     when: str = "always"
 
     def runs(self, evaluation: bool) -> bool:
+        """A wrapper that adds an entry to the observation stays on whatever its `when`, so that spaces do too."""
+        return self.is_due(evaluation) or bool(self.type == "randomize" and self.params["observe"])
+
+    def is_due(self, evaluation: bool) -> bool:
         return self.when in ("always", "evaluation" if evaluation else "training")
 
     @property
@@ -93,9 +97,10 @@ class Spec:
         """A new stage or wrapper, not yet set up."""
         if self.stack != "wrappers":
             return guard(self._class()(**self.params), acts=self.stack == "actions")
-        if self.target:
-            return ForeignWrapper(target=self._class(), arguments=self.params)
-        return self._class()(**self.params)
+        cls = self._class()
+        wrapper = ForeignWrapper(target=cls, arguments=self.params) if self.target else cls(**self.params)
+        wrapper.spec = self
+        return wrapper
 
     def _class(self) -> Any:
         return locate(self.target) if self.target else registry()[STACKS[self.stack]][self.type or ""]

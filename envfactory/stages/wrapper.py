@@ -1,7 +1,7 @@
 """The wrapper protocol."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 
@@ -26,6 +26,7 @@ class Wrapper(Registered):
     alters_steps = False
     only_ends_episodes = False  # though it alters steps, statistics hold with it and without
     may_skip = False  # one step of it may be several of what it wraps
+    spec = cast(Any, None)  # that it was made from
 
     def around(self, env: Any, kind: str, site: Site) -> Any:
         """The env with this wrapper on. `kind` is "single", "parallel" or "turn_based"."""

@@ -102,6 +102,7 @@ JOINT_STACKS = {
     "join_actions": {"split_actions": {}, "pick": {"_target_": "custom.unwrap_movement"}, "join_actions": {}},
     "opponent": {"split_observations": {}, "split_actions": {}, "to_agents": {}, "opponent": {"agent": "agent_1"}},
     "chunk": {"chunk": {"size": 2}},
+    "scalarize": {"scalarize": {"weights": [2]}},
     "randomize": {"randomize": {"attributes": {"reward": [0, 1]}}},
 }
 

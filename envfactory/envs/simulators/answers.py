@@ -19,9 +19,10 @@ def read_reward(reward: Any) -> float:
     except (TypeError, ValueError):
         values = np.ravel(np.array(reward, object))
         if len(values) != 1 or not isinstance(values[0], int | float | np.number):
+            ones = ",".join(["1"] * len(values)) if 1 < len(values) < 10 else "..."
             raise DataError(
-                f"the reward is {reward!r:.60}; it must be one number for each agent. "
-                "For an env that holds several agents, set wrappers.to_agents={}."
+                f"the reward is {reward!r:.60}; it must be one number for each agent. If these are objectives, weigh "
+                f"them, as in wrappers.scalarize.weights=[{ones}]. If each is an agent's, set wrappers.to_agents={{}}."
             ) from None
         return float(values[0])
 
@@ -46,9 +47,9 @@ def reset(env: Any, **arguments: Any) -> tuple[Any, dict[Any, Any]]:
 
 
 def name_old_api(error: Exception) -> None:
-    """Raise a `DataError` if the old gym API caused this error.
+    """Raise a `DataError` if the old gym API, or Safety-Gymnasium's, caused this error.
 
-    Its answers break the first wrapper that unpacks them. Reading that error costs nothing for each step, and
+    Their answers break the first wrapper that unpacks them. Reading that error costs nothing for each step, and
     leaves in peace an old env that one of the user's wrappers converts.
     """
     text = str(error)
@@ -56,6 +57,12 @@ def name_old_api(error: Exception) -> None:
     in_wrapper_reset = frame.f_code.co_name == "reset" and isinstance(frame.f_locals.get("self"), gym.Wrapper)
     if "(expected 5, got 4)" in text:
         raise _old_api("step returned four values, with one flag for terminated and truncated") from error
+    if "too many values to unpack (expected 5" in text and frame.f_code.co_name == "step":
+        raise DataError(
+            "step returned more than five values, as Safety-Gymnasium's does with its cost. Use the id that it "
+            "registers for Gymnasium, as in env=safety_gymnasium:SafetyPointGoal1Gymnasium-v0, or put its "
+            "SafetyGymnasium2Gymnasium round an env that you make. Then metrics.-cost=sum scores the cost in info."
+        ) from error
     if found := re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", text):
         raise _old_api(f"reset takes no {found[1]}") from error
     if in_wrapper_reset and re.search(r"to unpack \(expected 2|cannot unpack", text):

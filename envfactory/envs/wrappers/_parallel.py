@@ -1,7 +1,7 @@
 """The PettingZoo side of wrappers. Imported on demand, since PettingZoo is optional."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,44 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from envfactory.arrays import Tree
-from envfactory.envs.wrappers.hooks import CallsHooks
+from envfactory.envs.wrappers.hooks import CallsHooks, Hooks
 from envfactory.envs.wrappers.memory import Remembering, random_memory, recall_random, recalled_value, value_memory
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space
 from envfactory.stages.wrapper import still_playing
 
 
-class ParallelWithHooks(CallsHooks, BaseParallelWrapper):
-    pass
+class _AgentsWithHooks(CallsHooks):
+    def __init__(self, env: Any, hooks: Hooks) -> None:
+        super().__init__(env, hooks)
+        self._inner_spaces = {agent: env.observation_space(agent) for agent in env.possible_agents}
+        self.observation_spaces = {agent: hooks.shown_space(space) for agent, space in self._inner_spaces.items()}
+
+    def observation_space(self, agent: Any) -> Space:
+        return self.observation_spaces[agent]
+
+    def _shown(self, agent: Any, observation: Tree) -> Tree:
+        if observation is None or agent not in self._inner_spaces:
+            return observation
+        return self.hooks.shown(observation, self._inner_spaces[agent])
+
+    def _noted(self, infos: dict, agents: Iterable[Any]) -> dict:
+        return {**infos, **{one: self.hooks.noted(infos.get(one, {})) for one in agents if one in self._inner_spaces}}
 
 
-class TurnsWithHooks(CallsHooks, BaseWrapper):
-    pass
+class ParallelWithHooks(_AgentsWithHooks, BaseParallelWrapper):
+    def _added_to(self, result: Any) -> Any:
+        observations = {agent: self._shown(agent, observation) for agent, observation in result[0].items()}
+        return observations, *result[1:-1], self._noted(result[-1], observations)
+
+
+class TurnsWithHooks(_AgentsWithHooks, BaseWrapper):
+    def observe(self, agent: Any) -> Tree:
+        return self._shown(agent, self.env.observe(agent))
+
+    @property
+    def infos(self) -> dict:
+        return self._noted(self.env.infos, self.env.agents)
 
 
 class ParallelTimeLimit(Remembering, BaseParallelWrapper):
@@ -101,6 +126,19 @@ class ParallelChunks(ParallelRepeat):
     def _action(self, agent: Any, given: Any, frame: int) -> Any:
         nest = self._nests[agent]
         return nest.row(nest.read(given, self._skip), frame)
+
+
+class ParallelWeighed(BaseParallelWrapper):
+    def __init__(self, env: ParallelEnv, weigh: Callable[..., Any]) -> None:
+        super().__init__(env)
+        self._weigh = weigh
+
+    def step(self, actions: dict) -> Any:
+        observations, vectors, terminations, truncations, infos = self.env.step(actions)
+        rewards, infos = {}, {**infos}
+        for agent, vector in vectors.items():
+            rewards[agent], infos[agent] = self._weigh(vector, infos.get(agent, {}))
+        return observations, rewards, terminations, truncations, infos
 
 
 class ParallelStick(Remembering, BaseParallelWrapper):

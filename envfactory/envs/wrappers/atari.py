@@ -8,6 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from envfactory.arrays import Tree
+from envfactory.envs.simulators.layers import layers
+from envfactory.envs.wrappers.hooks import CallsHooks
 from envfactory.envs.wrappers.memory import Remembering, random_memory, recall_random, recalled_value, value_memory
 from envfactory.errors import ConfigError
 from envfactory.stages.params import param
@@ -124,6 +126,8 @@ class _Opening(Remembering, gym.Wrapper):
         if ending["flags"].any():
             observation = recalled_value(self.observation_space, ending["observation"])
             info = {key: int(number) for key, number in ending["info"].items() if number >= 0}
+            for layer in layers(self.env):
+                info = layer.hooks.noted(info) if isinstance(layer, CallsHooks) else info
             self._held_ending = observation, float(ending["reward"]), *ending["flags"].tolist(), info
 
 

@@ -31,4 +31,10 @@ class Hooked(Wrapper):
 
 
 class _SingleWithHooks(CallsHooks, gym.Wrapper):
-    pass
+    def __init__(self, env: gym.Env, hooks: Hooks) -> None:
+        super().__init__(env, hooks)
+        self._inner_space = env.observation_space
+        self.observation_space = hooks.shown_space(env.observation_space)
+
+    def _added_to(self, result: Any) -> Any:
+        return self.hooks.shown(result[0], self._inner_space), *result[1:-1], self.hooks.noted(result[-1])

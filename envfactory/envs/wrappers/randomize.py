@@ -7,15 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from envfactory.arrays import Tree
 from envfactory.envs.wrappers.derived import Derived
 from envfactory.envs.wrappers.hooked import Hooked
 from envfactory.envs.wrappers.hooks import Hooks
 from envfactory.envs.wrappers.memory import random_memory, recall_random
+from envfactory.envs.wrappers.rendering import STATE
 from envfactory.errors import ConfigError, located, suggest
+from envfactory.spaces.structure import Space, box, dict_space
 from envfactory.stages.params import format_value, param
 from envfactory.stages.wrapper import Site
+
+DRAWS = "randomize"  # in `info`
 
 
 class Randomize(Hooked, family="wrapper", name="randomize"):
@@ -25,10 +30,14 @@ class Randomize(Hooked, family="wrapper", name="randomize"):
     Each element of an array is drawn by itself, and either end of a range may be a list with a number for each.
     An attribute that holds whole numbers is given whole numbers if both ends are written as such.
     What MuJoCo and CartPole derive from the attributes is worked out again.
+    `info["randomize"]` has each attribute's value for the episode, by path.
     """
 
     attributes: dict[str, Any] = param("`[low, high]` by path; a path may also be written as nested keys")
     relative: bool = param("draw a factor for the value that the simulator was made with", default=False)
+    observe: str | None = param(
+        "show the values as a vector under this key; an observation that is no Dict goes under `state`", default=None
+    )
 
     default_when = "training"
 
@@ -45,7 +54,7 @@ class Randomize(Hooked, family="wrapper", name="randomize"):
         for path, (low, high) in self._ranges.items():
             with located(f"attributes.{path}"):
                 draws.append(_Draw(_Attribute(env.unwrapped, path), low, high, self.relative))
-        return _Draws(draws)
+        return _Draws(draws, self.observe, self.spec.is_due(site.evaluation))
 
 
 def _by_path(nest: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -148,7 +157,7 @@ class _Draw:
         if holds_whole and not self._whole and isinstance(original, np.ndarray):
             raise ConfigError("it is an array of whole numbers. Write its range in whole numbers, without relative.")
         attribute.write(original)  # shows now whether it can be set
-        self._random = np.random.default_rng()
+        self._random, self.drawn = np.random.default_rng(), self._original
 
     def draw(self, seed: int | None) -> None:
         if seed is not None:
@@ -159,10 +168,9 @@ class _Draw:
         else:
             value = self._random.uniform(self._low, self._high, self._original.shape)
         self.attribute.write(self._as_held(value * self._original if self._relative else value))
-        self._drawn = np.array(self.attribute.read())
 
     def check(self) -> None:
-        if not np.array_equal(self.attribute.read(), self._drawn):
+        if not np.array_equal(self.attribute.read(), self.drawn):
             raise ConfigError(
                 f"wrappers.randomize: the env's reset overwrites {self.attribute.path}, so a draw would have no "
                 "effect. Name the attribute that it comes from."
@@ -194,19 +202,50 @@ def _numeric(value: Any) -> np.ndarray:
 class _Draws(Hooks):
     name_in_checkpoints = "randomize"
 
-    def __init__(self, draws: list[_Draw]) -> None:
-        self._draws, self._derived = draws, Derived()
+    def __init__(self, draws: list[_Draw], entry: str | None, is_due: bool) -> None:
+        """Unless it `is_due`, it only shows the values that the simulator has."""
+        self._draws, self._derived = sorted(draws, key=lambda one: one.attribute.path), Derived()
+        self._entry, self._is_due = entry, is_due
+        self._read()
+
+    def shown_space(self, space: Space) -> Space:
+        if not self._entry:
+            return space
+        entries = space.spaces if isinstance(space, spaces.Dict) else {STATE: space}
+        if self._entry in entries:
+            raise ConfigError(f"the observation already has an entry {self._entry}. Give observe another name.")
+        # Unbounded, so that an update may widen the ranges.
+        return dict_space({**entries, self._entry: box(-np.inf, np.inf, np.float32, self._vector.shape)})
+
+    def shown(self, observation: Tree, space: Space) -> Tree:
+        if not self._entry:
+            return observation
+        entries = observation if isinstance(space, spaces.Dict) else {STATE: observation}
+        return {**entries, self._entry: self._vector.copy()}
+
+    def noted(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {**info, DRAWS: info.get(DRAWS, {}) | self._by_path}
 
     def before_reset(self, seed: int | None) -> None:
+        if self._is_due:
+            for one in self._draws:
+                one.draw(seed)
+            self._derive()
+
+    def _read(self) -> None:
         for one in self._draws:
-            one.draw(seed)
-        self._derive()
+            one.drawn = np.array(one.attribute.read())
+        self._by_path = {one.attribute.path: one.drawn if one.drawn.ndim else one.drawn.item() for one in self._draws}
+        self._vector = np.concatenate([one.drawn.ravel() for one in self._draws], dtype=np.float32)
 
     def _derive(self) -> None:
         names = {one.attribute.path.rpartition(".")[2] for one in self._draws}
         self._derived.refresh([holder for one in self._draws for holder in one.attribute.holders()], names)
+        self._read()
 
     def after_reset(self) -> None:
+        if not self._is_due:
+            self._read()
         for one in self._draws:
             one.check()
 

@@ -143,3 +143,42 @@ def test_many_agents():
 def test_what_cannot_be_drawn_is_refused(attributes, message):
     with pytest.raises(ConfigError, match=f"wrappers.randomize.*{message}"):
         randomized(attributes).reset()
+
+
+def test_the_draws_are_in_info_and_in_the_observation():
+    second = "wrappers.more={type:randomize,attributes:{count:[7,9]}}"
+    env = randomized({"mass": [3, 4], "links": [0, 1]}, "wrappers.randomize.observe=physics", second)
+    knobs, checkpoint = env.unwrapped, None
+    for _ in range(2):
+        for observation, *_, info in (env.reset(), env.step(np.zeros(2))):
+            assert observation in env.observation_space and list(observation) == ["state", "physics"]
+            np.testing.assert_allclose(observation["physics"], [*knobs.links, knobs.mass], 1e-6)
+            np.testing.assert_equal(info["randomize"], {"links": knobs.links, "mass": knobs.mass, "count": knobs.count})
+        checkpoint = checkpoint or (env.pipeline.state_dict(), knobs.mass)
+    env.pipeline.load_state_dict(checkpoint[0])
+    assert env.step(np.zeros(2))[4]["randomize"]["mass"] == checkpoint[1]
+
+
+def test_an_evaluation_env_shows_the_simulators_own_values():
+    env = randomized({"mass": [3, 4]}, "wrappers.randomize.observe=physics", "num_envs=2")
+    observations, info = env.reset()
+    np.testing.assert_allclose(observations["physics"][:, 0], info["randomize"]["mass"], 1e-6)
+    assert envfactory.make_eval(env).reset()[0]["physics"].tolist() == [[2], [2]]
+    with pytest.raises(ConfigError, match="already has an entry state"):
+        randomized({"mass": [3, 4]}, "wrappers.randomize.observe=state")
+
+
+def test_every_agent_is_shown_the_draws(monkeypatch):
+    monkeypatch.setattr("tapes._Agents.mass", 2.0, raising=False)
+    parallel, turns = (
+        randomized({"mass": [3, 4]}, "wrappers.randomize.observe=physics", env=f"tapes:{name}")
+        for name in ("ParallelTapes", "TurnTapes")
+    )
+    observations, infos = parallel.reset()
+    turns.reset()
+    for agent in parallel.agents:
+        for env, seen, info in [
+            (parallel, observations[agent], infos[agent]),
+            (turns, turns.observe(agent), turns.infos[agent]),
+        ]:
+            assert 3 < info["randomize"]["mass"] == env.unwrapped.mass == pytest.approx(seen["physics"].item())
