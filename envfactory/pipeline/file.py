@@ -18,7 +18,7 @@ from envfactory.errors import ConfigError, located
 from envfactory.files import refuse_newer, write_atomically
 from envfactory.pipeline.groups import STATE, Blueprint, Group, group_agents, is_shared, statistics_key, with_statistics
 from envfactory.pipeline.outline import difference, outline
-from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.plan import Plan, require_samples
 from envfactory.spaces.encoding import decode, encode
 from envfactory.stages.stack import read_stacks, stacks_as_mapping
 from envfactory.versions import installed_versions
@@ -131,6 +131,21 @@ class Stored:
 
     def _for_another(self, differing: str) -> ConfigError:
         return ConfigError(f"{self.path} is for another pipeline: {differing}. Use the config it was saved with.")
+
+
+def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
+    """Apply a config's `restore` and `frozen` to a new plan."""
+    for bound in () if restore else plan.stages:  # a file must go on opening with the config that it was saved with
+        if bound.stage.objection:
+            raise ConfigError(f"{bound.path}: {bound.stage.objection}")
+    if restore:
+        with located("restore"):
+            read(restore).fill(plan)
+    if frozen:
+        if not restore:
+            raise ConfigError("frozen is true, but there are no statistics to apply. Set restore to a saved pipeline.")
+        require_samples(plan.stages, "frozen=true", f"{restore} was saved before any step; save it later.")
+        plan.frozen = frozenset(plan.stages)
 
 
 def read(file: File) -> Stored:

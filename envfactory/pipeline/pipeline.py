@@ -11,22 +11,23 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from envfactory.arrays import Tree
-from envfactory.errors import ConfigError, DataError, located, suggest
+from envfactory.errors import ConfigError, DataError, suggest
 from envfactory.imports import require
-from envfactory.pipeline import checkpoint, file
+from envfactory.pipeline import checkpoint, file, sharing
 from envfactory.pipeline.buffers import Buffers
+from envfactory.pipeline.file import start_statistics
 from envfactory.pipeline.functional import Functional
 from envfactory.pipeline.groups import with_statistics
 from envfactory.pipeline.hand import ByHand
 from envfactory.pipeline.lineup import Lineup
-from envfactory.pipeline.outline import Outline, difference, fingerprint, outline
-from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan, require_samples
+from envfactory.pipeline.outline import Outline, fingerprint, outline
+from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan
 from envfactory.pipeline.recorded.dataset import Dataset, refuse_unmatched_wrappers
 from envfactory.pipeline.recorded.layouts import is_episode
 from envfactory.pipeline.recorded.replay import Replay
-from envfactory.pipeline.recorded.transitions import run_transitions
+from envfactory.pipeline.recorded.transitions import Draws, run_transitions, sampling
 from envfactory.pipeline.runner import Runner
-from envfactory.pipeline.statistics import Ledger, Statistics, latest, unchanged_on_error
+from envfactory.pipeline.statistics import Statistics, unchanged_on_error
 from envfactory.stages.params import Parameter
 from envfactory.stages.stack import read_stacks, step_limit
 
@@ -48,7 +49,8 @@ class Pipeline:
         self._plan, self._runners, self._only_agent = plan, runners or {}, only_agent
         self._groups = [plan.group_of(only_agent[0])] if only_agent else plan.all_groups
         self._by_agent: dict[Hashable, Pipeline] = {}
-        self._replays: dict[bool, Replay] = {}  # by whether they learn
+        self._replays: dict[tuple[bool, bool | None], Replay] = {}
+        self._draws = Draws(plan.seed)
         self._env: Callable[[], checkpoint.Env | None] = _no_env  # weak, so that a pipeline keeps no env alive
 
     def __getstate__(self) -> dict[str, object]:
@@ -130,6 +132,7 @@ class Pipeline:
             raise KeyError(f"there is no agent {agent!r}. {fix}")
         if agent not in self._by_agent:
             self._by_agent[agent] = Pipeline(self._plan, self._runners, [agent])
+            self._by_agent[agent]._draws = self._draws
         return self._by_agent[agent]
 
     def __repr__(self) -> str:
@@ -216,7 +219,7 @@ class Pipeline:
         """
         with self._plan.lock:
             ours = checkpoint.take(fingerprint(self._outline), self._statistics, self._all_runners())
-        return ours | checkpoint.take_wrappers(self._env())
+        return ours | self._draws.saved() | checkpoint.take_wrappers(self._env())
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Go on from a checkpoint, bit for bit. One of other stacks or another number of rows is refused.
@@ -228,7 +231,9 @@ class Pipeline:
             >>> env.pipeline.load_state_dict(env.pipeline.state_dict())
         """
         runners, env = self._all_runners({key.rpartition("/")[0] for key in state}), self._env()
-        checkpoint.put_back(state, fingerprint(self._outline), self._statistics, runners, not self._plan.follows, env)
+        rest = {key: array for key, array in state.items() if key != Draws.KEY}
+        checkpoint.put_back(rest, fingerprint(self._outline), self._statistics, runners, not self._plan.follows, env)
+        self._draws.count = int(state.get(Draws.KEY, 0))
 
     def reset(self, obs: Tree, seed: int | None = None) -> Tree:
         """Start an episode by hand, and return its first observation as the policy sees it.
@@ -375,17 +380,18 @@ class Pipeline:
                 dataset.run(episode)
 
     @overload
-    def normalize(self, obs: Tree, reward: None = None) -> Tree: ...
+    def normalize(self, obs: Tree, reward: None = None, *, training: bool = False) -> Tree: ...
 
     @overload
-    def normalize(self, obs: Tree, reward: ArrayLike) -> tuple[Tree, np.ndarray]: ...
+    def normalize(self, obs: Tree, reward: ArrayLike, *, training: bool = False) -> tuple[Tree, np.ndarray]: ...
 
-    def normalize(self, obs: Tree, reward: ArrayLike | None = None) -> Tree:
-        """Raw transitions from a replay buffer, with today's statistics. No state changes.
+    def normalize(self, obs: Tree, reward: ArrayLike | None = None, *, training: bool = False) -> Tree:
+        """Raw transitions from a replay buffer, with today's statistics. No statistics or histories change.
 
         Args:
             obs: Raw observations, with any leading axes or none. Tensors come back as tensors, on their device.
             reward: Their raw rewards.
+            training: Also run the stages of training, such as `noise` and `shift`, with new random numbers each time.
 
         Returns:
             The observations and the rewards, or only the observations if no rewards were given.
@@ -395,7 +401,7 @@ class Pipeline:
             >>> env.pipeline.normalize(np.zeros((5, 20, 3))).shape
             (5, 20, 3)
         """
-        return run_transitions(self._replay(learn=False), obs, reward)
+        return run_transitions(self._replay(learn=False, training=training), obs, reward)
 
     def delta(self) -> dict[str, np.ndarray]:
         """What this pipeline itself has seen, as a few plain arrays, for another's `merge`.
@@ -405,7 +411,7 @@ class Pipeline:
         Examples:
             >>> message = env.pipeline.delta()
         """
-        return self._packed({key: statistics.own() for key, statistics in self._statistics.items()})
+        return sharing.packed(self._outline, self._groups, Statistics.own)
 
     def merge(self, *deltas: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Take in other pipelines' samples, counting each once.
@@ -420,26 +426,8 @@ class Pipeline:
             >>> hub = envfactory.make("mujoco", "env=Pendulum-v1").pipeline
             >>> merged = hub.merge(env.pipeline.delta())
         """
-        heard: dict[Statistics, Ledger] = {}
-        try:
-            if not all(np.array_equal(delta["pipeline"], fingerprint(self._outline)) for delta in deltas):
-                raise ConfigError("a delta comes from a pipeline with other stacks or spaces. Use one config for all.")
-            for key, (bound, statistics) in with_statistics(self._groups).items():
-                having = [delta for delta in deltas if bound.spec.when == "always" or f"{key}/blocks" in delta]
-                heard[statistics] = latest(heard.get(statistics, {}), *(statistics.unpack(key, one) for one in having))
-        except ConfigError:
-            raise
-        except (LookupError, ValueError, TypeError) as error:
-            raise DataError(f"merge takes what delta() or merge() returned, and this is not whole: {error!r}") from None
-        for statistics, ledger in heard.items():
-            statistics.merge(ledger)
-        return self._packed({key: statistics.snapshot()[1] for key, statistics in self._statistics.items()})
-
-    def _packed(self, ledgers: Mapping[str, Ledger]) -> dict[str, np.ndarray]:
-        arrays = {"pipeline": fingerprint(self._outline)}
-        for key, statistics in self._statistics.items():
-            arrays |= statistics.pack(key, ledgers[key])
-        return arrays
+        sharing.take_in(self._outline, self._groups, deltas)
+        return sharing.packed(self._outline, self._groups, lambda statistics: statistics.snapshot()[1])
 
     @functools.cached_property
     def _outline(self) -> Outline:
@@ -509,10 +497,12 @@ class Pipeline:
             lambda agent: (self if agent is SOLE_AGENT else self[agent])._replay(learn), self._only_agent or agents
         )
 
-    def _replay(self, learn: bool) -> Replay:
-        if learn not in self._replays:
-            self._replays[learn] = Replay(self._one_row(learn))
-        return self._replays[learn]
+    def _replay(self, learn: bool, training: bool | None = None) -> Replay:
+        """`training` is what `normalize` was told. Episodes go through the stages that the plan runs."""
+        if (learn, training) not in self._replays:
+            row = self._one_row(learn)
+            self._replays[learn, training] = Replay(row) if training is None else sampling(row, training, self._draws)
+        return self._replays[learn, training]
 
 
 def _no_env() -> None:
@@ -532,30 +522,7 @@ def sync(pipelines: Iterable[Pipeline]) -> None:
         >>> envfactory.sync([env.pipeline, other.pipeline])
     """
     everyone = list(pipelines)
-    by_key: dict[str, list[Statistics]] = {}
     for place, pipeline in enumerate(everyone):
         if not isinstance(pipeline, Pipeline):
             raise ConfigError(f"sync takes pipelines, but item {place} is {pipeline!r:.60}. Pass env.pipeline.")
-        if differing := difference(everyone[0]._outline, pipeline._outline, "in pipeline 0", f"in pipeline {place}"):
-            raise ConfigError(f"these pipelines can't be synced: {differing}. Use one config for all.")
-        for key, statistics in pipeline._statistics.items():
-            by_key.setdefault(key, []).append(statistics)
-    for alike in by_key.values():
-        merged = latest(*(statistics.snapshot()[1] for statistics in alike))
-        for statistics in alike:
-            statistics.merge(merged)
-
-
-def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
-    """Apply a config's `restore` and `frozen` to a new plan."""
-    for bound in () if restore else plan.stages:  # a file must go on opening with the config that it was saved with
-        if bound.stage.objection:
-            raise ConfigError(f"{bound.path}: {bound.stage.objection}")
-    if restore:
-        with located("restore"):
-            file.read(restore).fill(plan)
-    if frozen:
-        if not restore:
-            raise ConfigError("frozen is true, but there are no statistics to apply. Set restore to a saved pipeline.")
-        require_samples(plan.stages, "frozen=true", f"{restore} was saved before any step; save it later.")
-        plan.frozen = frozenset(plan.stages)
+    sharing.pool([one._outline for one in everyone], [one._statistics for one in everyone])

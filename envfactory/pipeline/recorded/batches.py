@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import zlib
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter, methodcaller
 
@@ -27,8 +28,8 @@ _MOST_BYTES = 2**20  # in a call, so that its values stay in the cache
 class Batches:
     """One observation stage or reward stage, of a lineup of one row."""
 
-    def __init__(self, one_row: Lineup, bound: BoundStage) -> None:
-        self._one_row, self._bound, self._memory = one_row, bound, bound.stage.memory()
+    def __init__(self, one_row: Lineup, bound: BoundStage, new_seed: Callable[[], int] | None = None) -> None:
+        self._one_row, self._bound, self._new_seed, self._memory = one_row, bound, new_seed, bound.stage.memory()
         rewarding = bound.spec.stack == "rewards"
         self._source, self._target = (REWARDS if rewarding else nest_of(one) for one in (bound.before, bound.after))
         if one_row.learn and bound.statistics and bound.stage.initial_state():
@@ -45,8 +46,10 @@ class Batches:
         pieces = _pieces(starts, count, self._memory) if self._memory else None
         lanes, out, keys = len(pieces[0]) if pieces else count, self._target.zeros(count), None
         width = next((one for one in self._widths if 4 * one >= lanes), self._widths[-1])
-        if self._bound.stage.draws_random:  # other data gets other random numbers, and yet no state changes
-            seed = (self._one_row.plan.seed or 0) + _digest(self._source, values)
+        if self._bound.stage.draws_random:  # by the digest, other data gets other random numbers, and no state changes
+            seed = (
+                self._new_seed() if self._new_seed else (self._one_row.plan.seed or 0) + _digest(self._source, values)
+            )
             keys = random.streams([seed], np.arange(lanes + width), self._bound.path)
         with self._one_row.plan.lock:
             runner = self._runner(width)

@@ -1,6 +1,6 @@
 """One agent's stages on recorded steps, one stage after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from envfactory.stages.rows import Rows
 class Replay:
     """Takes episodes end to end on the first axis. `starts` are the places of their first steps, in order.
 
-    `lineup` has one row, and says whether to learn.
+    `lineup` has one row, and says whether to learn. Without `new_seed`, equal data gets equal random numbers.
     """
 
-    def __init__(self, lineup: Lineup) -> None:
+    def __init__(self, lineup: Lineup, new_seed: Callable[[], int] | None = None) -> None:
+        self.new_seed = new_seed
         self.lineup, self.part, self.learns = lineup, lineup.parts[0], bool(lineup.learn)
-        self.batches = {bound: Batches(lineup, bound) for bound in self.stages(with_rewards=True)}
+        self.batches = {bound: Batches(lineup, bound, new_seed) for bound in self.stages(with_rewards=True)}
         self.fitted = [bound for bound in self.part.acting if bound.stage.learns_in_fit]
         self.raw_actions = self.part.raw_actions if self.part.group is not lineup.plan.state else None
 

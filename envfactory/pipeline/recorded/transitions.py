@@ -1,5 +1,6 @@
 """Unrelated raw transitions from a replay buffer, with no history, under any leading axes."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,11 +10,36 @@ from envfactory.arrays import Library, Tree, lies_on_host
 from envfactory.compiler import trees
 from envfactory.errors import ConfigError, DataError
 from envfactory.pipeline.functional import Functional
+from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.plan import REWARDS
 from envfactory.pipeline.recorded.layouts import Steps
 from envfactory.pipeline.recorded.replay import Replay, reward_together
 from envfactory.spaces.nest import Nest
 from envfactory.spaces.structure import is_array
+
+
+class Draws:
+    """Gives a new seed in each call, from the config's. A state dict has their count, once there are any."""
+
+    KEY = "normalize/draws"
+
+    def __init__(self, seed: int | None) -> None:
+        self._entropy, self.count = np.random.SeedSequence(seed).entropy, 0
+
+    def __call__(self) -> int:
+        self.count += 1
+        return int(np.random.SeedSequence(self._entropy, spawn_key=[self.count]).generate_state(1)[0])
+
+    def saved(self) -> dict[str, np.ndarray]:
+        return {self.KEY: np.array(self.count)} if self.count else {}
+
+
+def sampling(one_row: Lineup, training: bool, draws: Draws) -> Replay:
+    """With or without the stages of training, whatever the pipeline's env runs."""
+    group, runs = one_row.parts[0].group, one_row.plan.runs
+    stages = (*group.observations, *group.rewards)
+    only = [bound for bound in stages if (training if bound.spec.when == "training" else runs(bound))]
+    return Replay(dataclasses.replace(one_row, only=only), draws)
 
 
 def run_transitions(replay: Replay, observations: Tree, rewards: Any) -> Any:
@@ -57,7 +83,8 @@ def _on_device(replay: Replay, batch: Tree, rewards: Any, count: int) -> tuple[T
     library, functional = Library.of(like), Functional(lineup)
     nobody = library.xp.zeros(count, dtype=library.xp.bool, device=library.device)
     given = library.cast(nobody, "float32") if rewards is None else library.adopt(rewards)
-    _, seen, paid = functional.observe(functional.init(count, like), batch, given, nobody)
+    seed = replay.new_seed() if replay.new_seed and any(bound.stage.draws_random for bound in lineup.stages) else None
+    _, seen, paid = functional.observe(functional.init(count, like, seed), batch, given, nobody)
     return seen, None if rewards is None else paid
 
 
