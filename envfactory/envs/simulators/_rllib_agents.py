@@ -123,7 +123,9 @@ class _InTurns(_Dressed, AECEnv):
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> None:
         observations, infos = self._start(seed, options)
-        self._cumulative_rewards, self.rewards, self.infos = {}, {}, {}
+        self._cumulative_rewards: ByAgent = {}
+        self.rewards: ByAgent = {}
+        self.infos: ByAgent = {}
         self._follow(observations, {}, {}, {}, infos)
         self._select()
 
