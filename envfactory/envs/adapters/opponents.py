@@ -1,14 +1,15 @@
 """Lets the policy of an `opponent` wrapper see and act through the env's own stages."""
 
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorWrapper
 
-from envfactory.arrays import Tree
+from envfactory.arrays import Arrays, Tree
 from envfactory.config.settings import Config
-from envfactory.envs.wrappers.opponent import is_random
 from envfactory.errors import ConfigError
 from envfactory.pipeline import checkpoint
 from envfactory.pipeline.hand import ByHand
@@ -21,13 +22,9 @@ _NO_FINGERPRINT = np.zeros(0, np.uint8)  # the env's own pipeline checks its sta
 
 
 class _View(ByHand):
-    def __init__(self, one_row: Lineup, check: Callable[[], None]) -> None:
+    def __init__(self, one_row: Lineup) -> None:
         super().__init__(one_row)
-        self._check = check
-
-    def reset(self, observation: Tree, seed: int | None = None) -> Tree:
-        self._check()  # only now, since a checkpoint also holds the views that no policy uses
-        return super().reset(observation, seed)
+        self.spaces = self._part.observations.space, self._part.actions.space
 
     def memory(self) -> dict[str, np.ndarray]:
         return checkpoint.take(_NO_FINGERPRINT, {}, {"rows": self.runner})
@@ -39,32 +36,68 @@ class _View(ByHand):
 @dataclass(frozen=True)
 class _Views:
     plan: Plan
-    in_worker: bool
-
-    def check(self) -> None:
-        learning = [bound.path for bound in self.plan.groups[0].observations if bound.statistics]
-        if self.in_worker and learning:
-            raise ConfigError(
-                f"wrappers.opponent: the policy would run in workers, which lack the statistics of {learning[0]}. "
-                "Set backend=sync."
-            )
 
     def __call__(self, observation_space: Space, action_space: Space) -> _View | None:
         group = self.plan.groups[0]
         ours = digest(group.raw_observation_space), digest(group.raw_action_space)
         if (digest(observation_space), digest(action_space)) != ours:
             return None
-        return _View(Lineup(self.plan, {group: group.agents}, learn=False), self.check)
+        return _View(Lineup(self.plan, {group: group.agents}, learn=False))
+
+    def totals(self) -> list[Arrays]:
+        """The statistics that a policy's observations and actions go through."""
+        group = self.plan.groups[0]
+        return [bound.statistics.total for bound in (*group.observations, *group.actions) if bound.statistics]
 
 
-def share_stages(env: Any, config: Config, plan: Plan) -> None:
-    """`env` is what an adapter wraps. Without an `opponent`, this does nothing."""
-    for spec in config.stacks["wrappers"]:
-        if spec.type == "opponent" and not plan.blueprint.agents:
-            views = _Views(plan, config.backend == "async")
-            if not is_random(spec.params["policy"]):
-                views.check()
-            if config.num_envs is None:
-                env.unwrapped.see_through(views)
-            else:
-                env.call("see_through", views)
+class _SendingStatistics(VectorWrapper):
+    """The views in workers have copies of the plan, which this keeps up to date."""
+
+    env: Any
+
+    def __init__(self, env: Any, views: _Views) -> None:
+        super().__init__(env)
+        self._views, self.call, self.get_attr, self.set_attr = views, env.call, env.get_attr, env.set_attr
+
+    def reset(self, **arguments: Any) -> Any:
+        self._send()
+        return self.env.reset(**arguments)
+
+    def step(self, actions: Tree) -> Any:
+        self._send()
+        return self.env.step(actions)
+
+    def _send(self) -> None:
+        with self._views.plan.lock:
+            totals = copy.deepcopy(self._views.totals())
+        self.env.unwrapped.apply(partial(_receive, totals))
+
+
+def _receive(totals: list[Arrays], env: Any) -> None:
+    for held, total in zip(env.get_wrapper_attr("new_view").totals(), totals, strict=True):
+        held.update(total)
+
+
+def share_stages(env: Any, config: Config, plan: Plan) -> Any:
+    """`env` is what an adapter wraps, and the result is what it is to step. Without an `opponent`, they are one."""
+    spec = next(
+        (one for one in config.stacks["wrappers"] if one.type == "opponent" and one.runs(plan.evaluation)), None
+    )
+    if spec is None:
+        return env
+    if plan.blueprint.agents:
+        if spec.params["batched"]:
+            raise ConfigError(
+                f"{spec.path}.batched needs one learner, but a later wrapper makes many. Set it to false."
+            )
+        return env
+    views = _Views(plan)
+    if config.num_envs is None:
+        env.unwrapped.see_through(views)
+        return env
+    env.call("see_through", views)
+    if spec.params["batched"]:
+        from envfactory.envs.backends.pausing import WithBatchedOpponent  # it imports greenlet, which is optional
+
+        env = WithBatchedOpponent(env, spec.params["policy"])
+    return _SendingStatistics(env, views) if config.backend == "async" and views.totals() else env

@@ -1,52 +1,37 @@
 """A multi-agent env as one agent's Gymnasium env, with a policy playing all the others."""
 
-import copy
 import fnmatch
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from envfactory.arrays import Tree
-from envfactory.envs.wrappers.memory import (
-    Remembering,
-    agents_memory,
-    random_memory,
-    recall_random,
-    recalled_agents,
-    recalled_value,
-    value_memory,
-)
-from envfactory.errors import ConfigError, located
-from envfactory.imports import locate
-from envfactory.spaces.structure import ACTION_MASK, Space, describe, leaves
+from envfactory.envs.wrappers._games import ParallelGame, TurnBasedGame, spaces_of
+from envfactory.envs.wrappers.players import RANDOM
+from envfactory.errors import ConfigError
+from envfactory.spaces.structure import describe
 from envfactory.stages.params import param
-from envfactory.stages.wrapper import Site, Wrapper, still_playing
-
-RANDOM = "random"
-Policy = Callable[[Any], Any]
+from envfactory.stages.wrapper import Site, Wrapper
 
 
 class Opponent(Wrapper, family="wrapper", name="opponent"):
     """Turn a multi-agent env into the Gymnasium env of one agent. `policy` plays all the others.
 
-    A policy is a function from one observation to one action. It sees and acts through the same stages as the agent.
-    The env's `set_opponent(policy)` swaps it.
+    A policy is a function from one observation to one action, and may take an `action_mask` too. It sees and acts
+    through the same stages as the agent. The env's `set_opponent(policy)` swaps it.
     """
 
     agent: str = param("whom you play; if it is a glob, one of its matches is drawn for each episode")
     policy: str = param("`random` for random legal moves, or a function, as `package.module:name`", default=RANDOM)
+    batched: bool = param("call it once for all envs, as `policy(agent, observations, action_masks)`", default=False)
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         raise ConfigError("needs a multi-agent env. Remove the wrapper, or put to_agents before it.")
 
     def wrap_parallel(self, env: Any, site: Site) -> Any:
-        return _ParallelGame(env, self._seats(env), self.policy)
+        return ParallelGame(env, self._seats(env), self.policy, self.batched)
 
     def wrap_turn_based(self, env: Any, site: Site) -> Any:
-        return _TurnBasedGame(env, self._seats(env), self.policy)
+        return TurnBasedGame(env, self._seats(env), self.policy, self.batched)
 
     def _seats(self, env: Any) -> list[Any]:
         seats = [one for one in env.possible_agents if fnmatch.fnmatchcase(str(one), self.agent)]
@@ -54,260 +39,7 @@ class Opponent(Wrapper, family="wrapper", name="opponent"):
             raise ConfigError(f"agent is {self.agent}, but the agents are {', '.join(map(str, env.possible_agents))}.")
         first, *others = seats
         for other in others:
-            if _spaces(env, other) != _spaces(env, first):
-                one, another = (" and ".join(map(describe, _spaces(env, seat))) for seat in (first, other))
+            if spaces_of(env, other) != spaces_of(env, first):
+                one, another = (" and ".join(map(describe, spaces_of(env, seat))) for seat in (first, other))
                 raise ConfigError(f"{first} has {one}, but {other} has {another}. Set agent to one of them.")
         return seats
-
-
-def is_random(policy: object) -> bool:
-    return isinstance(policy, str) and policy.strip().lower() == RANDOM
-
-
-class View(Protocol):
-    """One player's way through the stages, with a history of its own."""
-
-    def reset(self, obs: Any, seed: int, /) -> Any: ...
-
-    def step(self, obs: Any, reward: float, /) -> tuple[Any, float]: ...
-
-    def action(self, a: Any, /) -> Any: ...
-
-    def memory(self) -> dict[str, Tree]: ...
-
-    def recall(self, memory: dict[str, Tree], /) -> None: ...
-
-
-class _RawView:
-    def reset(self, obs: Any, seed: int) -> Any:
-        return copy.deepcopy(obs)
-
-    def step(self, obs: Any, reward: float) -> tuple[Any, float]:
-        return copy.deepcopy(obs), reward
-
-    def action(self, a: Any) -> Any:
-        return a
-
-    def memory(self) -> dict[str, Tree]:
-        return {}
-
-    def recall(self, memory: dict[str, Tree]) -> None:
-        pass
-
-
-def _spaces(env: Any, agent: Any) -> tuple[Space, Space]:
-    return env.observation_space(agent), env.action_space(agent)
-
-
-class _Game(Remembering, gym.Env):
-    name_in_checkpoints = "opponent"
-
-    def __init__(self, env: Any, seats: list[Any], policy: str) -> None:
-        self.env, self._seats, self.agent = env, seats, seats[0]
-        self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
-        self.render_mode = getattr(env, "render_mode", None)
-        self.observation_space, self.action_space = copy.deepcopy(_spaces(env, self.agent))
-        self._samplers = {agent: copy.deepcopy(env.action_space(agent)) for agent in env.possible_agents}
-        self._new_view: Callable[[Space, Space], View | None] = _no_stages
-        self._views: dict[Any, View] = {}
-        self._moved: set[Any] = set()  # the opponents whose view has started on this episode
-        self._policy: Policy | None = None
-        with located("policy"):
-            self.set_opponent(policy)
-
-    def set_opponent(self, policy: Policy | str) -> None:
-        """From their next move on, let this policy play the other agents: a function, its path, or "random"."""
-        if is_random(policy):
-            self._policy = None
-            self._moved.clear()
-            return
-        found = locate(policy) if isinstance(policy, str) else policy
-        if not callable(found):
-            raise ConfigError(f"{policy!r:.60} is no policy. Give random, or a function from observation to action.")
-        self._policy = found
-
-    def see_through(self, new_view: Callable[[Space, Space], View | None]) -> None:
-        """`new_view` gives the stages for a player with these spaces, or None if they don't fit them."""
-        self._new_view = new_view
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
-        super().reset(seed=seed)
-        if seed is not None:
-            # A stream apart from the game's own, which has the same seed.
-            self._np_random = self.np_random.spawn(1)[0]
-            for sampler in self._samplers.values():
-                sampler.seed(int(self.np_random.integers(2**31)))
-        self.agent = self._seats[self.np_random.integers(len(self._seats))]
-        self._moved.clear()
-        return self._start(seed, options)
-
-    def render(self) -> Any:
-        return self.env.render()
-
-    def close(self) -> None:
-        self.env.close()
-
-    def memory(self) -> dict[str, Tree]:
-        return {
-            "seat": self._seats.index(self.agent),
-            "moved": np.array([agent in self._moved for agent in self.env.possible_agents]),
-            "random": [*map(random_memory, self._streams())],
-            "views": [view.memory() for view in self._all_views()],
-        }
-
-    def recall(self, memory: dict[str, Tree]) -> None:
-        self.agent = self._seats[memory["seat"]]
-        self._moved = set(itertools.compress(self.env.possible_agents, memory["moved"]))
-        for stream, kept in zip(self._streams(), memory["random"], strict=True):
-            recall_random(stream, kept)
-        for view, kept in zip(self._all_views(), memory["views"], strict=True):
-            view.recall(kept)
-
-    def _streams(self) -> list[np.random.Generator]:
-        return [self.np_random, *(leaf.np_random for sampler in self._samplers.values() for leaf in leaves(sampler))]
-
-    def _all_views(self) -> list[View]:
-        """Those not yet in use too, since the policy may be swapped at any time."""
-        return [self._view_of(agent) for agent in self.env.possible_agents if [agent] != self._seats]
-
-    def _start(self, seed: int | None, options: dict | None) -> Any:
-        raise NotImplementedError
-
-    def _never_played(self) -> ConfigError:
-        return ConfigError(f"wrappers.opponent: the episode ended without {self.agent}. Choose an agent that plays.")
-
-    def _move(self, opponent: Any, observation: Any, reward: float, info: dict) -> Any:
-        if self._policy is None:
-            return self._random_move(opponent, observation, info)
-        view = self._view_of(opponent)
-        if opponent in self._moved:
-            seen = view.step(observation, reward)[0]
-        else:
-            seen = view.reset(observation, int(self.np_random.integers(2**31)))
-        self._moved.add(opponent)
-        return view.action(self._policy(seen))
-
-    def _view_of(self, opponent: Any) -> View:
-        if opponent not in self._views:
-            self._views[opponent] = self._new_view(*_spaces(self.env, opponent)) or _RawView()
-        return self._views[opponent]
-
-    def _random_move(self, opponent: Any, observation: Any, info: dict) -> Any:
-        sampler, mask = self._samplers[opponent], info.get(ACTION_MASK)
-        if isinstance(observation, Mapping):
-            mask = observation.get(ACTION_MASK, mask)
-        if mask is not None and isinstance(sampler, gym.spaces.Discrete):
-            mask = np.asarray(mask, np.int8)
-        return sampler.sample(mask)
-
-
-def _no_stages(observation_space: Space, action_space: Space) -> None:
-    return None
-
-
-class _TurnBasedGame(_Game):
-    """A step is the agent's move and all that the others play until its next turn."""
-
-    _unpaid = 0.0  # earned before the agent's first move
-
-    def _start(self, seed: int | None, options: dict | None) -> Any:
-        self.env.reset(seed=seed, options=options)
-        observation, self._unpaid, _, _, info = self._await_turn()
-        return observation, info
-
-    def step(self, action: Any) -> Any:
-        # A game can end before the agent's first move, as when an opponent folds. This step then reports that.
-        if self.env.terminations[self.agent] or self.env.truncations[self.agent]:
-            self._unpaid = 0.0
-        else:
-            self.env.step(action)
-        observation, reward, terminated, truncated, info = self._await_turn()
-        reward, self._unpaid = reward + self._unpaid, 0.0
-        return observation, reward, terminated, truncated, info
-
-    def memory(self) -> dict[str, Tree]:
-        return super().memory() | {"unpaid": float(self._unpaid)}
-
-    def recall(self, memory: dict[str, Tree]) -> None:
-        super().recall(memory)
-        self._unpaid = float(memory["unpaid"])
-
-    def _await_turn(self) -> Any:
-        env = self.env
-        while env.agents:
-            observation, reward, terminated, truncated, info = turn = env.last()
-            if env.agent_selection == self.agent:
-                return turn
-            env.step(None if terminated or truncated else self._move(env.agent_selection, observation, reward, info))
-        raise self._never_played()
-
-
-class _ParallelGame(_Game):
-    """The episode lasts from the agent's arrival to its leaving."""
-
-    def __init__(self, env: Any, seats: list[Any], policy: str) -> None:
-        super().__init__(env, seats, policy)
-        self._playing: list[Any] = []
-        self._observations: dict[Any, Any] = {}
-        self._rewards: dict[Any, float] = {}
-        self._infos: dict[Any, dict] = {}
-
-    def _start(self, seed: int | None, options: dict | None) -> Any:
-        self._observations, self._infos = self.env.reset(seed=seed, options=options)
-        self._rewards, self._playing = {}, list(self.env.agents)
-        while self.agent not in self._playing:
-            if not self._playing:
-                raise self._never_played()
-            self._advance({})
-        return self._observations[self.agent], self._infos.get(self.agent, {})
-
-    def step(self, action: Any) -> Any:
-        agent, before = self.agent, self._observations[self.agent]
-        terminations, truncations = self._advance({agent: action})
-        truncated = bool(truncations.get(agent))
-        terminated = bool(terminations.get(agent)) or (agent not in self._playing and not truncated)
-        observation = self._observations.get(agent, before)
-        return observation, self._rewards.get(agent, 0.0), terminated, truncated, self._infos.get(agent, {})
-
-    def _advance(self, own: dict) -> tuple[dict, dict]:
-        actions = {agent: own[agent] if agent in own else self._move_now(agent) for agent in self._playing}
-        self._observations, self._rewards, terminations, truncations, self._infos = self.env.step(actions)
-        self._playing = still_playing(self.env, terminations, truncations)
-        self._moved.intersection_update(self._playing)
-        return terminations, truncations
-
-    def _move_now(self, opponent: Any) -> Any:
-        reward, info = self._rewards.get(opponent, 0.0), self._infos.get(opponent, {})
-        return self._move(opponent, self._observations[opponent], reward, info)
-
-    def memory(self) -> dict[str, Tree]:
-        turns = []  # what each will be shown for its next move
-        for agent in self.env.possible_agents:
-            (seen, moves), playing = _spaces(self.env, agent), agent in self._playing
-            observation = self._observations.get(agent) if playing else None
-            mask = self._infos.get(agent, {}).get(ACTION_MASK) if playing else None
-            turns.append(
-                {"observation": value_memory(seen, observation), "reward": float(self._rewards.get(agent, 0.0))}
-                | ({"mask": value_memory(masks, mask)} if (masks := _mask_space(moves)) else {})
-            )
-        return super().memory() | {"playing": agents_memory(self.env.possible_agents, self._playing), "turns": turns}
-
-    def recall(self, memory: dict[str, Tree]) -> None:
-        super().recall(memory)
-        self._playing = recalled_agents(self.env.possible_agents, memory["playing"])
-        self._observations, self._rewards, self._infos = {}, {}, {}
-        for agent, turn in zip(self.env.possible_agents, memory["turns"], strict=True):
-            seen, moves = _spaces(self.env, agent)
-            self._observations[agent] = recalled_value(seen, turn["observation"])
-            self._rewards[agent] = float(turn["reward"])
-            if masks := _mask_space(moves):
-                self._infos[agent] = {ACTION_MASK: recalled_value(masks, turn["mask"])}
-
-
-def _mask_space(moves: Space) -> Space | None:
-    """Of the masks that Gymnasium samples such moves with."""
-    if isinstance(moves, gym.spaces.Discrete):
-        return gym.spaces.MultiBinary(int(moves.n))
-    if isinstance(moves, gym.spaces.MultiDiscrete) and moves.nvec.ndim == 1:
-        return gym.spaces.Tuple(map(gym.spaces.MultiBinary, moves.nvec.tolist()))
-    return None

@@ -85,13 +85,11 @@ def last_legal_of_a_stack(observation):
     return np.flatnonzero(observation["action_mask"])[-1]
 
 
-def test_workers_give_the_policy_the_stages_but_have_no_statistics():
+def test_workers_give_the_policy_the_stages():
     policy = "wrappers.opponent={agent:player_2,policy:'test_opponent:last_legal_of_a_stack'}"
     envs = envfactory.make(*NOUGHTS, *STAGES, policy, "num_envs=2", "backend=async")
     assert not envs.reset()[0]["action_mask"][:, -1].any()
     envs.close()
-    with pytest.raises(ConfigError, match=r"statistics of filters\.mean_std\. Set backend=sync"):
-        envfactory.make(*NOUGHTS, *STAGES, policy, "num_envs=2", "backend=async", "filters=mean_std")
 
 
 @pytest.mark.parametrize(("agent", "sent"), [("agent_1", 0.5), ("adversary_0", 0.25)])
