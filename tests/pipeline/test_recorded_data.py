@@ -141,7 +141,7 @@ def test_normalize_runs_the_stages_of_training_only_when_told_and_with_new_numbe
 
 def test_normalize_draws_new_numbers_off_the_host_too(monkeypatch):
     monkeypatch.setattr("envfactory.pipeline.recorded.transitions.lies_on_host", lambda array: False)
-    pipeline, batch = cartpole("connectors.noise.std=1"), torch.zeros((5, 4))
+    pipeline, batch = cartpole("connectors.noise.std=0.01"), torch.zeros((5, 4))
     assert not pipeline.normalize(batch).any()
     assert (pipeline.normalize(batch, training=True) != pipeline.normalize(batch, training=True)).all()
 
