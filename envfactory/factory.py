@@ -7,8 +7,10 @@ from envfactory.config.advice.stacks import warn_of_stacks
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
+from envfactory.envs.accelerated import is_accelerated, make_simulator
 from envfactory.envs.adapters import config_of, plan_of, runner_of
 from envfactory.envs.adapters.batched import BatchedEnv
+from envfactory.envs.adapters.batched_agents import BatchedAgentsEnv
 from envfactory.envs.adapters.parallel_vector import MultiAgentVectorEnv
 from envfactory.envs.adapters.single import SingleEnv
 from envfactory.envs.adapters.vector import SingleAgentVectorEnv
@@ -111,7 +113,15 @@ def build(
         if making := [key for key in ("per_env", "env_index_kwarg") if getattr(config, key)]:
             raise ConfigError(f"{making[0]} says how to make envs, and this one exists already. Remove it.")
         config = config.replace(env=None, env_kwargs={}, num_envs=None, backend="sync")
-    maker = Maker(config, evaluation=training is not None, start=start, existing=existing)
+    simulator = existing
+    if is_accelerated(config.env):
+        simulator = make_simulator(config, training is not None)
+    elif config.device:
+        raise ConfigError(
+            f"device is {config.device}, but only a simulator that is named as gymnax/..., mjlab/... and the like can "
+            "be moved. Remove it."
+        )
+    maker = Maker(config, evaluation=training is not None, start=start, existing=simulator)
     first, blueprint = maker.first()
     inner = first
     try:
@@ -119,6 +129,9 @@ def build(
         simulator_spec = None if blueprint.agents or batched else first.unwrapped.spec
         if batched:
             config = config_for(first, config, maker.evaluation)
+        if config.agent_layout == "stacked" and not (blueprint.agents and config.num_envs):
+            lacking = "num_envs is null. Set it" if blueprint.agents else "this env has a single agent. Use dict"
+            raise ConfigError(f"agent_layout is stacked, which is for a vector env of many agents, but {lacking}.")
         plan = sharing or _plan(config, blueprint, training)
         if warn:
             warn_of_stacks(plan, config.silence, stacklevel=3)
@@ -126,7 +139,8 @@ def build(
             inner = make_vector_env(config, maker, first, plan)
         env = _adapt(inner, config, plan)
     except BaseException:
-        maker.discard(inner)
+        if existing is None:
+            inner.close()
         raise
     env._index, env._simulator_spec = start, simulator_spec
     if watcher:
@@ -163,7 +177,7 @@ def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
 
 def _adapt(env: Any, config: Config, plan: Plan) -> Any:
     if isinstance(env, Batched):
-        return BatchedEnv(env, config, plan)
+        return (BatchedAgentsEnv if plan.blueprint.agents else BatchedEnv)(env, config, plan)
     if config.num_envs is not None:
         return (MultiAgentVectorEnv if plan.blueprint.agents else SingleAgentVectorEnv)(env, config, plan)
     kind = kind_of(env)

@@ -123,8 +123,13 @@ class Config(Settings):
         own = Task(self.env, self.env_kwargs, self.reset_options)
         return [own.with_entry(entry) for entry in self.per_env or [{}]]
 
+    @property
+    def shows_state(self) -> bool:
+        """Whether the global state of many agents is read in every step."""
+        return bool(self.stacks["state_filters"]) or self.agent_layout == "stacked"
+
     def for_one_env(self) -> "Config":
-        return self.replace(num_envs=None, backend="sync")
+        return self.replace(num_envs=None, backend="sync", agent_layout="dict")
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)

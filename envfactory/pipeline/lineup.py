@@ -9,6 +9,7 @@ import numpy as np
 
 from envfactory.arrays import HOST, Arrays, Library, Tree
 from envfactory.compiler import trees
+from envfactory.pipeline.metrics import Metrics, empty
 from envfactory.pipeline.plan import BoundStage, Group, Plan
 from envfactory.pipeline.statistics import Statistics
 from envfactory.spaces.nest import nest_of
@@ -23,7 +24,7 @@ State = dict[str, Arrays]
 RANDOM, STATISTICS, ADDED, SKIPPED = ".random", ".statistics", ".added", ".skipped"
 LAST = "last"  # a group's last actions, by the names of `Nest.names`, and its last raw rewards
 SHOWN = "shown"  # a group's last observations, for an adapter that must show them again
-EPISODES = "episodes"  # the raw `returns` and `lengths`, who is `over`, and of those who is `resuming` the same game
+EPISODES = "episodes"  # raw `returns`, `lengths`, the metrics' tally, who is `over`, and who is `resuming` their game
 ADAPTER = "adapter"  # whatever else an adapter must remember about its rows
 
 Look = Callable[[Tree, np.ndarray], None]  # is given a copy of the values of some rows, and which they are
@@ -93,6 +94,7 @@ class Lineup:
     taps: Taps = field(default_factory=dict)
     on_restart: Callable[[np.ndarray], tuple[()]] | None = None  # is told which rows start an episode
     name_row: Callable[[int], str] | None = None  # for errors, in place of its number and its agent
+    metrics: Metrics = field(default_factory=dict)
     axis_name: Hashable | None = None  # a mapped axis of JAX, all of whose rows the statistics learn from
 
     def __post_init__(self) -> None:
@@ -103,7 +105,9 @@ class Lineup:
             self.count = self.parts[-1].span.stop
         self.agents = [agent for part in self.parts for agent in part.agents]
         self.stages = [bound for part in self.parts for bound in part.stages]
-        self.info_keys = tuple(dict.fromkeys(key for bound in self.stages for key in bound.stage.info_keys))
+        paid_for = [key for bound in self.stages for key in bound.stage.info_keys]
+        skips = self.metrics and any(spec.create().may_skip for spec in self.plan.blueprint.stacks["wrappers"])
+        self.info_keys = tuple(dict.fromkeys([*paid_for, *self.metrics, *(empty(self.metrics) if skips else ())]))
         self.spans_agents = any(bound.stage.spans_agents for bound in self.stages)
         self.rewarding = self._reward_order()
         self.statistics: dict[Statistics, str] = {}  # groups that pool theirs have them under one key
@@ -150,7 +154,7 @@ class Lineup:
     def new_state(self, count: int | None = None) -> State:
         """As NumPy arrays, with no statistics and no seeds. `count` is a number of rows for the one group."""
         totals = {"returns": np.array(0.0), "lengths": np.array(0), "over": np.array(True), "resuming": np.array(False)}
-        state = {EPISODES: repeated(totals, count or self.count)}
+        state = {EPISODES: repeated(totals | empty(self.metrics), count or self.count)}
         stream = dict.fromkeys(("key", "draws"), np.zeros((), np.int32))
         for part in self.parts:
             one_row = part.initial | {part.prefix + bound.path + RANDOM: stream for bound in _drawing(part.stages)}

@@ -20,7 +20,7 @@ Metrics = Mapping[str, Metric]  # by the key of `info`
 
 def parts_of(key: str) -> tuple[str, str]:
     """Where a tally keeps the reduction of the values so far, and their number. A skip reports its frames' there."""
-    return f"{key}/total", f"{key}/count"
+    return f"_{key}/total", f"_{key}/count"
 
 
 def empty(metrics: Metrics) -> dict[str, np.ndarray]:
@@ -29,7 +29,8 @@ def empty(metrics: Metrics) -> dict[str, np.ndarray]:
 
 def added(library: Library, metrics: Metrics, tally: Arrays, info: Arrays, rows: Mask = True) -> Arrays:
     """The tally after one more step of these rows. `info` has floats, with NaN where the env gave none."""
-    xp, new = library.xp, {}
+    xp = library.xp
+    new: Arrays = {}
     for key, metric in metrics.items():
         total, count = (tally[name] for name in parts_of(key))
         more, steps = _of_step(library, key, metric, info)

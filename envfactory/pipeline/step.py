@@ -7,6 +7,7 @@ Observations and actions are tuples by group. Rewards and masks are for the rows
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ import numpy as np
 from envfactory.arrays import Array, Arrays, Mask, Tree, both, either, negated
 from envfactory.compiler import trees
 from envfactory.errors import DataError, RowError, note_stage
+from envfactory.pipeline import metrics
 from envfactory.pipeline.lineup import ADDED, EPISODES, LAST, RANDOM, SHOWN, SKIPPED, STATISTICS, Lineup, Part, State
 from envfactory.pipeline.plan import BoundStage
 from envfactory.stages.normalize import increased
+from envfactory.stages.rewards import Team
 from envfactory.stages.rows import Rows
 
 Batches = tuple[Tree, ...]
@@ -27,7 +30,7 @@ class Step(NamedTuple):
 
     observations: Batches
     rewards: Array
-    info: Arrays | None  # the entries that reward stages read; with None they can't run, and rewards come out as NaN
+    info: Arrays | None  # the entries that reward stages and metrics read; with None, rewards come out as NaN
     first: Mask = False  # this observation starts an episode, so its reward is no transition
     absent: Mask = False  # takes no part in this step
     waiting: Mask = False  # took no action, so its reward counts only if there is one, and not as a step
@@ -40,6 +43,7 @@ class Ended(NamedTuple):
     rows: Array
     returns: Array
     lengths: Array
+    metrics: Arrays
 
 
 def act(lineup: Lineup, state: State, actions: Batches, present: Mask = True) -> tuple[State, Batches]:
@@ -74,8 +78,9 @@ def restart(lineup: Lineup, state: State, first: Mask, keep_histories: bool = Fa
         library.call_python(lineup.on_restart, first)
     others = ~first
     counting = others | episodes["resuming"]
-    totals = {name: library.zero_unless(counting, episodes[name]) for name in ("returns", "lengths")}
-    return state | {EPISODES: totals | {name: episodes[name] & others for name in ("over", "resuming")}}
+    flags = {name: episodes[name] & others for name in ("over", "resuming")}
+    totals = {name: library.zero_unless(counting, array) for name, array in episodes.items() if name not in flags}
+    return state | {EPISODES: totals | flags}
 
 
 def pay(lineup: Lineup, state: State, step: Step) -> tuple[State, Array]:
@@ -92,14 +97,23 @@ def pay(lineup: Lineup, state: State, step: Step) -> tuple[State, Array]:
             _keep(lineup, state, part.prefix + LAST, {"reward": rewards[part]}, _own(lineup, part, paid))
     if step.info is None:
         return state, step.rewards * np.nan
+    state[EPISODES] = state[EPISODES] | metrics.added(library, lineup.metrics, episodes, step.info, moved)
+    due = {part: _own(lineup, part, paid) for part in lineup.parts}
     for parts, stages in lineup.rewarding:
         info = {key: _of_all(lineup, parts, column) for key, column in step.info.items()}
-        given = _joined(lineup, [rewards[part] for part in parts])
-        values = run_stages(lineup, parts[0], stages, state, given, _of_all(lineup, parts, paid), info, parts[1:])
-        start = 0
-        for part in parts:
-            rewards[part], start = values[start : start + part.count] if parts[1:] else values, start + part.count
-    return state, library.zero_unless(paid, _joined(lineup, list(rewards.values())))
+        given, present = (_joined(lineup, [by_part[part] for part in parts]) for by_part in (rewards, due))
+        values = run_stages(lineup, parts[0], stages, state, given, present, info, parts[1:])
+        rewards |= _by_part(parts, values)
+        if isinstance(team := stages[0].stage, Team) and team.absent and not isinstance(present, bool):
+            due |= _by_part(parts, present | _left(lineup, state, parts, present))
+    return state, library.zero_unless(_joined(lineup, [*due.values()]), _joined(lineup, [*rewards.values()]))
+
+
+def _left(lineup: Lineup, state: State, parts: Sequence[Part], present: Array) -> Array:
+    """The rows that have played in a game which goes on for others of these parts."""
+    xp, by_env = lineup.library.xp, (-1, lineup.num_envs)
+    played = xp.reshape(_of_all(lineup, parts, state[EPISODES]["lengths"] > 0), by_env)
+    return xp.reshape(played & xp.any(xp.reshape(present, by_env), axis=0), (-1,))
 
 
 def show(
@@ -128,13 +142,25 @@ def end(lineup: Lineup, state: State, last: Array, goes_on: Mask) -> tuple[State
     episodes, ended = state[EPISODES], both(last, negated(goes_on))
     flags = {"over": episodes["over"] | last, "resuming": either(episodes["resuming"], both(last, goes_on))}
     totals = [lineup.library.zero_unless(ended, episodes[name]) for name in ("returns", "lengths")]
-    return state | {EPISODES: episodes | flags}, Ended(ended, *totals)
+    measured = metrics.values(lineup.library, lineup.metrics, episodes)
+    measured = {key: lineup.library.zero_unless(ended, values) for key, values in measured.items()}
+    return state | {EPISODES: episodes | flags}, Ended(ended, totals[0], totals[1], measured)
+
+
+def unmeasured(lineup: Lineup, state: State, games: Array) -> tuple[State, Array]:
+    """For each metric, whether no agent gave a value in one of these envs."""
+    xp, counts = lineup.library.xp, [state[EPISODES][metrics.parts_of(key)[1]] for key in lineup.metrics]
+    given = xp.any(xp.reshape(xp.stack(counts), (len(counts), -1, lineup.num_envs)) > 0, axis=1)
+    return state, xp.any(games & ~given, axis=1)
 
 
 def abandon(state: State, rows: Array) -> State:
     """These rows are being reset to a new game, even if they had only lost a life."""
-    episodes = state[EPISODES]
-    return state | {EPISODES: episodes | {"over": episodes["over"] | rows, "resuming": episodes["resuming"] & ~rows}}
+    episodes, others = state[EPISODES], ~rows
+    counts = {name: episodes[name] * others for name in episodes if name == "lengths" or name.endswith("/count")}
+    return state | {
+        EPISODES: episodes | counts | {"over": episodes["over"] | rows, "resuming": episodes["resuming"] & others}
+    }
 
 
 def run_stages(
@@ -175,7 +201,10 @@ def _run_stage(lineup: Lineup, part: Part, bound: BoundStage, state: State, valu
     if bound.statistics:
         shared = lineup.statistics[bound.statistics]
         learn = bound not in lineup.plan.frozen if lineup.learn is None else lineup.learn
-        if learn or own or lineup.library.checks:  # a NaN in the state would reach the statistics later
+        if stage.learns_in_fit:
+            bound.require_fit()
+            learn = False
+        elif learn or own or lineup.library.checks:  # a NaN in the state would reach the statistics later
             rows.present = both(offered, stage.usable(values, rows))
         if learn:
             _learn(bound, shared, state, *_pooled(lineup, values, own, rows))
@@ -230,5 +259,13 @@ def _of_all(lineup: Lineup, parts: Sequence[Part], values: Array | Mask) -> Arra
     return _joined(lineup, [_own(lineup, part, values) for part in parts])
 
 
-def _joined(lineup: Lineup, arrays: list[Array]) -> Array:
-    return arrays[0] if len(arrays) == 1 else lineup.library.xp.concat(arrays)
+def _joined(lineup: Lineup, arrays: list[Array | Mask]) -> Array | Mask:
+    return arrays[0] if len(arrays) == 1 or isinstance(arrays[0], bool) else lineup.library.xp.concat(arrays)
+
+
+def _by_part(parts: Sequence[Part], values: Array) -> dict[Part, Array]:
+    """The inverse of `_joined`."""
+    if len(parts) == 1:
+        return {parts[0]: values}
+    stops = list(accumulate(part.count for part in parts))
+    return {part: values[stop - part.count : stop] for part, stop in zip(parts, stops, strict=True)}

@@ -103,6 +103,7 @@ class Team(BuiltIn, family="reward", name="team"):
     """
 
     reduce: Literal["mean", "sum"] = param("how the rewards are pooled", default="mean")
+    absent: bool = param("go on paying agents that have left, for as long as others of the team play", default=False)
 
     spans_agents = True
 

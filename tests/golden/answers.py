@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -36,10 +37,20 @@ def read(name):
         return [json.loads(line) for line in lines]
 
 
+def as_the_release_had_it(found, recorded):
+    """Without `acting` and `done`, and with an empty info for an agent that is out, whose keys now stay as zeros."""
+    found = {path: leaf for path, leaf in found.items() if not re.search(r"/(acting/\w+|done)$", path)}
+    for path in [path for path, (kind, _) in recorded.items() if kind == "empty" and path not in found]:
+        kept = [found.pop(key) for key in list(found) if key.startswith(f"{path}/")]
+        assert kept and not any(any(values) for _, values in kept), path
+        found[path] = recorded[path]
+    return found
+
+
 def assert_as_recorded(steps, name, start=0):
     for line, (step, recorded) in enumerate(zip(steps, read(name)[start:], strict=True), start + 1):
-        found = plain(step)
-        assert found.keys() == recorded.keys(), f"line {line} of {name}"
+        found = as_the_release_had_it(plain(step), recorded)
+        assert found.keys() == recorded.keys(), f"line {line} of {name}: {found.keys() ^ recorded.keys()}"
         for path, (kind, expected) in recorded.items():
             where = f"{path} in line {line} of {name} is {found[path]}, and was {[kind, expected]}"
             assert found[path][0] == kind, where

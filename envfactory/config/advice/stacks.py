@@ -10,6 +10,7 @@ from envfactory.config.advice import Advice, unsilenced
 from envfactory.config.advice.layout import Layout
 from envfactory.config.settings import WarningName
 from envfactory.pipeline.plan import Group, Plan
+from envfactory.spaces.encoding import digest
 from envfactory.spaces.nest import nest_of
 from envfactory.stages.normalize import MeanStd
 from envfactory.stages.params import format_value
@@ -30,7 +31,7 @@ _STANDARDISED: dict[WarningName, tuple[tuple[str, ...], str]] = {
 
 
 def stack_warnings(plan: Plan, silence: Sequence[WarningName]) -> list[Advice]:
-    found = [*_frame_limits(plan.blueprint.stacks["wrappers"])]
+    found = [*_frame_limits(plan.blueprint.stacks["wrappers"]), *_mixed_teams(plan)]
     for group in plan.all_groups:
         found += [*_standardised(group), *_hidden_normalizers(group), *_orders(group)]
     return unsilenced(found, silence)
@@ -66,6 +67,22 @@ def _frame_limits(wrappers: Sequence[Spec]) -> Iterator[Advice]:
             yield Advice("time_limit_counts_frames", reason, _move(limit, "after", skipping))
 
 
+def _mixed_teams(plan: Plan) -> Iterator[Advice]:
+    """Agents of unlike spaces may well be rivals. A stage that names its `agents` has said that they are not."""
+    for spec in plan.blueprint.stacks["rewards"]:
+        kinds = {group.pool: group for group in plan.groups if spec in group.specs}
+        unlike = {(digest(one.raw_observation_space), digest(one.raw_action_space)) for one in kinds.values()}
+        if spec.type == "team" and spec.agents is None and len(unlike) > 1:
+            first, *others = kinds.values()
+            reason = (
+                f"{spec.path} pools the rewards of {first.name} with those of {', '.join(one.name for one in others)}. "
+                "If they are rivals, each is paid for the other's wins. Name the team in agents, with [*] for all."
+            )
+            yield Advice(
+                "team_spans_groups", reason, (f"{spec.path}.agents={format_value([*map(str, first.agents)])}",)
+            )
+
+
 def _orders(group: Group) -> Iterator[Advice]:
     for agent_id, pad in _pairs([step.spec for step in group.observations], "agent_id", "pad"):
         reason = (
@@ -74,6 +91,8 @@ def _orders(group: Group) -> Iterator[Advice]:
         )
         yield Advice("agent_id_before_pad", reason, _move(agent_id, "after", pad))
     for clip, unsquash in _pairs([step.spec for step in group.actions], "clip", "unsquash"):
+        if clip.params["low"] is not None or clip.params["high"] is not None:
+            continue
         reason = (
             f"{clip.path} comes before {unsquash.path}, so it clips to -1 and 1, not to the env's bounds. "
             "That adds nothing, since unsquash clips."

@@ -1,7 +1,7 @@
 """What every adapter holds: a runner with the state of its rows, their pipeline, and the config's seed."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,21 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from envfactory.arrays import Array
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import wrapper_state
-from envfactory.envs.adapters.episode_report import add_report
+from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.adapters.opponents import share_stages
 from envfactory.envs.adapters.starts import Starts
+from envfactory.envs.records.log import Log
 from envfactory.envs.records.record import Recorder, start_record
-from envfactory.pipeline import Pipeline
+from envfactory.errors import DataError
+from envfactory.pipeline import Pipeline, step
 from envfactory.pipeline.lineup import EPISODES, Lineup
 from envfactory.pipeline.pipeline import ROWS
 from envfactory.pipeline.plan import STATE, Group, Plan
 from envfactory.pipeline.runner import Runner
+from envfactory.pipeline.step import Ended
 
 Seeds = int | Sequence[int | None] | None
 
@@ -37,7 +41,8 @@ class Adapter:
     ) -> None:
         self._config, self._plan, self._count = config, plan, config.num_envs or 1
         self._episode_key, self._raw_info, self._starts = config.episode_key, config.raw_info, Starts(config)
-        lineup = Lineup(plan, {group: group.agents for group in plan.groups}, self._count, ahead=ahead or {})
+        members = {group: group.agents for group in plan.groups}
+        lineup = Lineup(plan, members, self._count, ahead=ahead or {}, metrics=config.metrics)
         self._runner, self._info_keys = Runner(lineup, keeps_shown), lineup.info_keys
         self._episodes, self._runners = self._runner.state[EPISODES], {ROWS: self._runner}
         self._state_runner = plan.state and Runner(Lineup(plan, {plan.state: [STATE]}, self._count), keeps_shown=True)
@@ -48,7 +53,7 @@ class Adapter:
         self._was_reset = False
         self._ready = False  # also false while a step is under way, so that an error leaves it so
         share_stages(self.env, config, plan)
-        self._recorder: Recorder | None = None
+        self._recorder: Log | None = None
         if isinstance(config.record, str):
             self._record_to(Path(config.record)).go_on(restored=bool(config.restore))
 
@@ -66,17 +71,35 @@ class Adapter:
     def go_on_from_checkpoint(self) -> None:
         """Bring whatever follows from the state in line with it."""
 
-    def _report(self, agent: Any, info: dict[str, Any], earned: float, length: int, moment: int = 0) -> None:
+    def _report(
+        self, agent: Any, info: dict[str, Any], ended: Ended, row: int = 0, moment: int = 0, done: bool = True
+    ) -> None:
+        report = report_of(ended, row)
         if self._recorder:
-            self._recorder.add(agent, info, earned, length, moment)
+            metrics = {key: report[key] for key in ended.metrics}
+            self._recorder.add(agent, info, report["r"], report["l"], moment, metrics, done)
         if self._episode_key:
-            add_report(info, self._episode_key, {"r": earned, "l": length})
+            add_report(info, self._episode_key, report)
+
+    def _require_metrics(self, games: Array, infos: Iterable[Mapping[Any, Any]]) -> None:
+        """These envs' games have just ended, with these infos. To leave such a game out would bias the scores."""
+        if self._config.metrics and self._runner.lineup.library.any(flags := self._runner.run(step.unmeasured, games)):
+            key = list(self._config.metrics)[flags.tolist().index(True)]
+            given = {str(name) for info in infos for name in info if not str(name).startswith("_")} - {
+                key,
+                self._episode_key,
+            }
+            raise DataError(
+                f"metrics.{key}: an episode ended with no number under {key} in its info, which at the end has "
+                f"{', '.join(sorted(given)) or 'no keys'}. If the env gives it only at times, say what stands in for "
+                f"it, as in metrics.{key}={{how:{self._config.metrics[key].how},default:0}}."
+            )
 
     def _record_to(self, directory: Path) -> Recorder:
         self._config, plan = self._config.replace(record=str(directory.absolute())), self._plan
         start_record(directory, self._config, plan)
-        self._recorder = Recorder(directory.absolute(), plan)
-        return self._recorder
+        self._recorder = recorder = Recorder(directory.absolute(), plan)
+        return recorder
 
     def close(self, **options: Any) -> None:
         self._starts.release()
@@ -93,7 +116,7 @@ class Adapter:
         """
         first, self._was_reset, self._ready = not self._was_reset, True, False
         if self._recorder:
-            self._recorder.begin()
+            self._recorder.reset(envs)
         if given is None and first and self._config.seed is not None:
             drawn = self._starts.draw(self._index)
             drawn = self._recorder.unplayed(drawn) if self._recorder else drawn

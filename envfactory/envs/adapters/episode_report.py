@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from envfactory.pipeline.step import Ended
+
 SPARE_KEY = "envfactory_episode"
+
+
+def report_of(ended: Ended, row: int | None = None) -> dict[str, Any]:
+    """Of one row as Python's numbers, or of all as arrays."""
+    columns = {"r": ended.returns, "l": ended.lengths, **ended.metrics}
+    return columns if row is None else {key: values.item(row) for key, values in columns.items()}
 
 
 def add_report(info: dict[Any, Any], key: str, report: dict[str, Any]) -> str:

@@ -17,10 +17,10 @@ from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators import answers
 from envfactory.errors import DataError
 from envfactory.pipeline import step
-from envfactory.pipeline.hand import info_columns
+from envfactory.pipeline.hand import YES, info_columns
 from envfactory.pipeline.lineup import ADAPTER
 from envfactory.pipeline.plan import Plan
-from envfactory.pipeline.step import Batches
+from envfactory.pipeline.step import Batches, Ended
 from envfactory.spaces.nest import Nest
 from envfactory.stages.wrapper import still_playing
 
@@ -82,12 +82,14 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
 
         rewards = dict(zip(self._row_agents, paid.tolist(), strict=True))
         if present is not self._row_agents:
-            rewards = {agent: rewards[agent] for agent in present}
+            here = set(present)  # a team may go on paying others
+            rewards = {agent: reward for agent, reward in rewards.items() if reward or agent in here}
         if last is not self._none and last.any():
-            (_, returns, lengths), moment = self._runner.run(step.end, last, False), time_ns()
-            for row in np.flatnonzero(last):
-                agent = self._row_agents[row]
-                self._report(agent, infos[agent], returns.item(row), lengths.item(row), moment)
+            ended, moment = Ended(*self._runner.run(step.end, last, False)), time_ns()
+            if done := not self.agents:
+                self._require_metrics(YES, [infos[agent] for agent in present])
+            for row in np.flatnonzero(last).tolist():
+                self._report(self._row_agents[row], infos[self._row_agents[row]], ended, row, moment, done)
         if self._raw_info:
             earned = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:

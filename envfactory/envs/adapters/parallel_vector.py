@@ -1,4 +1,4 @@
-"""A pipeline on many copies of a parallel env. Values are dicts by agent, with a leading axis of envs."""
+"""A pipeline on many copies of a parallel env."""
 
 from time import time_ns
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envfactory.arrays import HOST, Arrays, Tree
+from envfactory.arrays import Array, Arrays, Library, Tree, to_numpy
+from envfactory.compiler import trees
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import agents_step
+from envfactory.envs.adapters.agents_layout import LAYOUTS, Info, Stacked, blank
+from envfactory.envs.adapters.agents_step import Moved
 from envfactory.envs.adapters.base import Seeds
-from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
-from envfactory.envs.backends.agents import INFOS, LAST_STATE, OBSERVED, REPORT, REWARD, STAYING, TERMINATED, TRUNCATED
-from envfactory.envs.records.record import Recorder
-from envfactory.errors import DataError, WorkerError
+from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns, read_batch
+from envfactory.envs.backends.agents import INFOS, LAST_STATE, REPORT, REWARD
+from envfactory.errors import WorkerError
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import ADAPTER
 from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.step import Batches, Ended
 from envfactory.spaces.nest import nest_of
-from envfactory.spaces.structure import dict_space
 
-ByAgent = dict[Any, Any]
+_OURS = frozenset(["acting", "active", "done", "filler", "final_info", "final_obs", "final_state"])
 
 
 class MultiAgentVectorEnv(VectorAdapter):
@@ -29,169 +30,191 @@ class MultiAgentVectorEnv(VectorAdapter):
 
     def __init__(self, env: VectorEnv, config: Config, plan: Plan) -> None:
         self.possible_agents = agents = list(plan.blueprint.agents)
-        super().__init__(
-            env,
-            config,
-            plan,
-            dict_space({agent: plan.group_of(agent).observation_space for agent in agents}),
-            dict_space({agent: plan.group_of(agent).action_space for agent in agents}),
-        )
-        self._parts, count = self._runner.lineup.parts, self._count
-        rows = {agent: row for row, agent in enumerate(self._runner.lineup.agents)}
-        self._places = {agent: plan.places[agent] for agent in rows}
-        self._spans = {agent: slice(rows[agent] * count, (rows[agent] + 1) * count) for agent in agents}
+        super().__init__(env, config, plan, *LAYOUTS[config.agent_layout].spaces(plan))
+        self._stacked = config.agent_layout == "stacked"
+        if self._stacked:
+            self.agent_observation_space, self.agent_action_space = Stacked.agent_spaces(plan)
         self._tuples = nest_of(env.single_observation_space)
-        self._kept = self._runner.state[ADAPTER] = {"active": np.zeros(len(agents) * count, bool)}  # has an observation
+        self._kept = self._runner.state[ADAPTER] = {"active": np.zeros(self._runner.lineup.count, bool)}
+        self._known: dict[Any, Info] = {agent: {} for agent in agents}  # each entry that an agent's info has had
         self.state_space = plan.state.observation_space if plan.state else plan.blueprint.state_space
+        self._carries_state = len(env.single_observation_space.spaces) > len(agents)  # type: ignore[attr-defined]
+        self._states = nest_of(env.single_observation_space[-1]) if self._carries_state else None  # type: ignore[index]
+        self._use(self._runner.lineup.library)
 
-    def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[ByAgent, ByAgent]:
+    def _use(self, library: Library) -> None:
+        self._library, self._layout = library, LAYOUTS[self._config.agent_layout](self._runner.lineup)
+
+    def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
         observations, info, envs = self._reset_envs(seed, options)
-        shown = self._start(observations, info[REPORT], envs)
+        shown = self._layout.observations(self._start(observations, info, self._library.from_numpy(envs)))
+        infos = self._infos(info, observations)
+        self._add_outlook(infos, shown, observations, self._library.from_numpy(np.zeros_like(envs)))
         self._ready = True
-        return self._by_agent(shown), self._infos(info, observations)
+        return shown, infos
 
-    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+    def step(self, actions: Tree) -> tuple[Tree, Tree, Tree, Tree, Info]:
         self._require_steppable()
-        playing, filler = ~self._episodes["over"], self._envs_over()
-        sent = self._act(actions, playing)
+        runner, layout, library, playing = self._runner, self._layout, self._library, ~self._episodes["over"]
+        sent = layout.dealt(runner.run(step.act, layout.actions(actions, playing), playing), "raw_actions")
         self._ready = False
         try:
-            observations, _, over, _, info = self.env.step(sent)
+            observations, _, over, _, info = self._simulate(tuple(sent.values()))
         except WorkerError:
             self._ready = True  # the workers are stopped, and each later call is to say why
             raise
-        restarts = self._autoreset == "same_step" and over.any()
-        last, report = self._with_finals(observations, info, over) if restarts else (observations, info[REPORT])
-
-        seen, staying = self._line(report, OBSERVED) != 0, self._line(report, STAYING) != 0
-        first = ~playing & (seen | staying)
-        given = self._raw(last), self._line(report, REWARD), self._info_columns(info, over if restarts else None)
-        shown, rewards = self._runner.run(agents_step.observe, *given, first, ~(playing | first), seen)
-        self._kept["active"], ending = seen, (playing | first) & ~staying
-        ended = Ended(*self._runner.run(step.end, ending, False)) if ending.any() else None
-        self._show_state(last, filler, np.ones_like(filler))
-
-        final: ByAgent = {"filler": filler, "_filler": filler.copy()}
+        restarts = self._autoreset == "same_step" and library.any(over)
+        last, report, columns = observations, info[REPORT], self._info_columns(info)
         if restarts:
-            final |= {"final_obs": self._by_agent(shown), "_final_obs": over.copy()}
-            final |= {"final_info": self._infos(info["final_info"], last, ended), "_final_info": over.copy()}
-            if self._state_runner:
-                final |= {"final_state": self.state(), "_final_state": over.copy()}
-            elif LAST_STATE in (theirs := info["final_info"]):
-                final |= {"final_state": theirs[LAST_STATE], "_final_state": theirs[f"_{LAST_STATE}"]}
-            shown = self._start(observations, info[REPORT], over)
-        infos = self._infos(info, observations, ended) | final
-        if ended and self._recorder:
-            self._record(self._recorder, infos, ended)
-        for agent, place in self._places.items() if self._raw_info else ():
-            infos[agent]["raw_reward"] = report[:, REWARD, place].copy()
-        terminations, truncations = (self._split(self._line(report, line) != 0) for line in (TERMINATED, TRUNCATED))
-        self._ready = True
-        return self._by_agent(shown), self._split(rewards), terminations, truncations, infos
+            last, report, columns = self._before_restart(observations, info, columns, over)
+        moved = Moved(*runner.run(agents_step.move_games, layout.gathered(last), report, columns))
+        self._show_state(last, moved.filler, library.xp.ones_like(moved.filler))
+        ended = Ended(*moved.ended) if library.any(moved.ended[0]) else None
+        if ended:
+            self._note(ended, moved.done, info, restarts)
 
-    def playing(self) -> dict[Any, np.ndarray]:
-        """In which envs each agent's next action counts."""
-        return self._split(~self._episodes["over"])
+        shown = layout.observations(moved.shown)
+        final: Info = {"filler": moved.filler, "_filler": library.copy(moved.filler)}
+        if restarts or self._stacked:
+            final |= {"final_obs": trees.mapped(library.copy, shown), "_final_obs": library.copy(moved.done)}
+            final |= self._final_state(last, info, library.copy(moved.done))
+        if restarts:
+            final |= {"final_info": self._infos(info["final_info"], last, ended), "_final_info": library.copy(over)}
+            shown = layout.observations(self._start(observations, info, over))
+        infos = self._infos(info, observations, ended, report) | final
+        self._add_outlook(infos, shown, observations, moved.done)
+        self._ready = True
+        return shown, *map(layout.rows, (moved.rewards, moved.terminated, moved.truncated)), infos  # type: ignore[return-value]
+
+    def playing(self) -> Tree:
+        """In which envs each agent's next action counts, as `info["acting"]` has it."""
+        return self._layout.rows(~self._episodes["over"])
 
     def state(self) -> Tree:
         """The global state of each env, after `state_filters`."""
         self._require_reset()
         if runner := self._state_runner:
             return runner.lineup.parts[0].observations.export(runner.shown())
+        return self._read_states(self.call("state"))
+
+    def _read_states(self, states: Any) -> Tree:
         if self.state_space is None:
-            return np.array(self.call("state"))
-        return nest_of(self.state_space).read_rows(self.call("state"))
+            return np.array(states)
+        return nest_of(self.state_space).export(nest_of(self.state_space).read_rows(states))
 
-    def _record(self, recorder: Recorder, infos: ByAgent, ended: Ended) -> None:
-        moment = time_ns()
-        restarted = np.tile(infos.get("_final_info", np.zeros(self._count, bool)), len(self._spans))
-        for rows, source in ((ended.rows & ~restarted, infos), (ended.rows & restarted, infos.get("final_info", {}))):
-            for agent, span in self._spans.items() if rows.any() else ():
-                recorder.add_batch(agent, source[agent], _part(ended._replace(rows=rows), span), moment)
+    def _raw_state(self, observations: Tree) -> Tree:
+        assert self._states
+        return self._states.map(
+            self._library.copy, read_batch(self._library, self._count, self._states, observations[-1])
+        )
 
-    def _act(self, actions: ByAgent, playing: np.ndarray) -> tuple[Tree, ...]:
-        if missing := [agent for agent, span in self._spans.items() if agent not in actions and playing[span].any()]:
-            raise DataError(f"there is no action for {missing[0]}, which is present")
-        batches, count = [], self._count
-        for part in self._parts:
-            nest = part.actions
-            each = [nest.read(actions[one], count) if one in actions else nest.zeros(count) for one in part.agents]
-            batches.append(nest.concatenate(each))
-        return tuple(self._by_agent(self._runner.run(step.act, tuple(batches), playing), "raw_actions").values())
-
-    def _start(self, observations: Tree, report: np.ndarray, envs: np.ndarray) -> Batches:
-        resetting, seen = np.tile(envs, len(self._places)), self._line(report, OBSERVED) != 0
-        first = resetting & (seen | (self._line(report, STAYING) != 0))
-        shown = self._runner.run(agents_step.start, self._raw(observations), resetting, first, seen)
-        self._kept["active"] = np.where(resetting, seen, self._kept["active"])
-        self._show_state(observations, envs, envs)
-        return shown
-
-    def _show_state(self, observations: Tree, first: np.ndarray, seen: np.ndarray) -> None:
+    def _state_in(self, observations: Tree) -> Tree:
+        """As `state()` gives it, with no call of the envs."""
         if runner := self._state_runner:
-            raw = runner.lineup.parts[0].raw_observations.read(observations[-1], self._count)
-            runner.run(agents_step.show_state, raw, first, seen)
+            return runner.lineup.parts[0].observations.export(runner.shown())
+        return self._raw_state(observations)
 
-    def _with_finals(self, observations: Tree, info: ByAgent, over: np.ndarray) -> tuple[Tree, np.ndarray]:
+    def _final_state(self, last: Tree, info: Info, done: Array) -> Info:
+        if self._carries_state:
+            return {"final_state": self._state_in(last), "_final_state": done}
+        if LAST_STATE not in (final := info.get("final_info", {})):
+            return {}
+        given, states = final[f"_{LAST_STATE}"], final[LAST_STATE]
+        rows = self._read_states([states[env if has else given.argmax()] for env, has in enumerate(given)])
+        return {"final_state": trees.mapped(lambda x: self._library.zero_unless(given, x), rows), "_final_state": given}
+
+    def _add_outlook(self, infos: Info, shown: Tree, observations: Tree, done: Array) -> None:
+        """What a trainer needs to choose the next actions."""
+        self._layout.mask_moves(shown, infos, ~self._episodes["over"])
+        infos |= {"acting": self._layout.rows(~self._episodes["over"]), "done": done}
+        if self._stacked and self._carries_state:
+            infos["state"] = self._state_in(observations)
+
+    def _start(self, observations: Tree, info: Info, envs: Array) -> Batches:
+        self._show_state(observations, envs, envs)
+        return self._runner.run(agents_step.start_games, self._layout.gathered(observations), info[REPORT], envs)
+
+    def _show_state(self, observations: Tree, first: Array, seen: Array) -> None:
+        if self._state_runner:
+            self._state_runner.run(agents_step.show_state, self._raw_state(observations), first, seen)
+
+    def _before_restart(
+        self, observations: Tree, info: Info, columns: Arrays, over: Array
+    ) -> tuple[Tree, Array, Arrays]:
         """The step as it was before the envs that ended were reset."""
+        library, final = self._library, self._info_columns(info["final_info"])
+        if self._info_keys:
+            rows = library.xp.concat([over] * len(self.possible_agents))
+            columns = columns | {key: library.where(rows, final[key], columns[key]) for key in self._info_keys}
+        report = library.where(over, info["final_info"][REPORT], info[REPORT])
+        return self._last_observations(observations, info, over), report, columns
+
+    def _last_observations(self, observations: Tree, info: Info, over: Array) -> Tree:
         nest, index = self._tuples, over.nonzero()[0]
         last = nest.copy(nest.read(observations, self._count))
         nest.put(last, index, nest.read_rows([info["final_obs"][env] for env in index]))
-        return last, np.where(over[:, None, None], info["final_info"][REPORT], info[REPORT])
+        return last
 
-    def _line(self, report: np.ndarray, line: int) -> np.ndarray:
-        """One line of the envs' reports, by row."""
-        return report[:, line, [*self._places.values()]].T.flatten()
-
-    def _raw(self, observations: Tree) -> Batches:
-        return tuple(
-            part.raw_observations.concatenate(
-                [part.raw_observations.read(observations[self._places[agent]], self._count) for agent in part.agents]
-            )
-            for part in self._parts
-        )
-
-    def _split(self, values: np.ndarray) -> dict[Any, np.ndarray]:
-        return {agent: values[span].copy() for agent, span in self._spans.items()}
-
-    def _by_agent(self, batches: Batches, kind: str = "observations") -> ByAgent:
-        """Copies. `kind` names the nest of a group's rows that the batches are of."""
-        found, count = {}, self._count
-        for part, batch in zip(self._parts, batches, strict=True):
-            nest = getattr(part, kind)
-            for place, agent in enumerate(part.agents):
-                found[agent] = nest.export(nest.copy(nest.take(batch, slice(place * count, (place + 1) * count))))
-        return {agent: found[agent] for agent in self.possible_agents}
-
-    def _info_columns(self, info: ByAgent, restarted: np.ndarray | None) -> Arrays:
+    def _info_columns(self, info: Info) -> Arrays:
+        """An entry of no agent holds for all."""
         if not self._info_keys:
             return {}
-        by_agent = info.get(INFOS, {})
-        each = [batched_info_columns(HOST, by_agent.get(one, {}), self._info_keys, self._count) for one in self._places]
-        columns = each[0] | {key: np.concatenate([one[key] for one in each]) for key in self._info_keys}
-        if restarted is not None:
-            final, rows = self._info_columns(info["final_info"], None), np.tile(restarted, len(self._places))
-            columns |= {key: np.where(rows, final[key], columns[key]) for key in self._info_keys}
-        return columns
+        given, agents = info.get(INFOS, {}), self._runner.lineup.agents
+        shared = self._of_no_agent(given)
+        each = [
+            batched_info_columns(self._library, shared | given.get(one, {}), self._info_keys, self._count)
+            for one in agents
+        ]
+        return each[0] | {key: self._library.xp.concat([one[key] for one in each]) for key in self._info_keys}
 
-    def _infos(self, info: ByAgent, observations: Tree, ended: Ended | None = None) -> ByAgent:
-        given, masks = info.get(INFOS, {}), {f"_{agent}" for agent in self._spans}
-        infos = {agent: dict(given.get(agent, {})) for agent in self.possible_agents}
-        infos |= {key: value for key, value in given.items() if key not in infos and key not in masks}
-        for part in self._parts:
-            for agent in part.agents:
-                part.group.mask_moves(infos[agent], (self._count,))
-        for agent, span in self._spans.items():
-            if ended and ended.rows[span].any():
-                self._report_episodes(infos[agent], _part(ended, span))
+    def _of_no_agent(self, given: Info) -> Info:
+        masks = {f"_{agent}" for agent in self._known} if any(key not in self._known for key in given) else ()
+        return {key: value for key, value in given.items() if key not in self._known and key not in masks}
+
+    def _note(self, ended: Ended, done: Array, info: Info, restarts: bool) -> None:
+        """Check and record the episodes that ended."""
+        now, final = info.get(INFOS, {}), info["final_info"].get(INFOS, {}) if restarts else {}
+        last = final if restarts else now
+        self._require_metrics(done, (last.get(agent, {}) | self._of_no_agent(last) for agent in self._known))
+        if self._recorder:
+            ended, done, moment = Ended(*trees.mapped(to_numpy, tuple(ended))), to_numpy(done), time_ns()
+            restarted = np.tile(done & restarts, len(self._known))
+            for rows, source in ((ended.rows & ~restarted, now), (ended.rows & restarted, final)):
+                for agent, span in self._layout.spans.items() if rows.any() else ():
+                    own = _mapped(lambda x, span=span: x[span], ended._replace(rows=rows))
+                    self._recorder.add_batch(agent, source.get(agent, {}), own, moment, done)
+
+    def _infos(self, info: Info, observations: Tree, ended: Ended | None = None, report: Array = None) -> Info:
+        library, layout, given = self._library, self._layout, info.get(INFOS, {})
+        by_agent = {agent: self._own_info(agent, given.get(agent)) for agent in self._known}
         if self._raw_info:
-            for agent, raw in self._by_agent(self._raw(observations), "raw_observations").items():
-                infos[agent]["raw_obs"] = raw
-            if runner := self._state_runner:
-                nest = runner.lineup.parts[0].raw_observations
-                infos["raw_state"] = nest.export(nest.copy(nest.read(observations[-1], self._count)))
-        return infos | {"active": self._split(self._kept["active"])}
+            raw = layout.dealt(layout.gathered(observations), "raw_observations")
+            for place, (agent, own) in enumerate(by_agent.items()):
+                own |= {"raw_obs": raw[agent]} | (
+                    {} if report is None else {"raw_reward": library.copy(report[:, REWARD, place])}
+                )
+        if ended and not self._stacked:
+            rows = to_numpy(ended.rows)
+            for agent, span in layout.spans.items():
+                if rows[span].any():
+                    self._report_episodes(by_agent[agent], _mapped(lambda x, span=span: library.copy(x[span]), ended))
+        infos = layout.infos(by_agent, self._of_no_agent(given), _OURS | {"state"} if self._stacked else _OURS)
+        if ended and self._stacked:
+            self._report_episodes(infos, _mapped(layout.rows, ended))
+        if self._raw_info and self._state_runner:
+            infos["raw_state"] = self._raw_state(observations)
+        return infos | {"active": layout.rows(library.copy(self._kept["active"]))}
+
+    def _own_info(self, agent: Any, given: Info | None) -> Info:
+        """An agent that is out of every game keeps its keys, with masks that say that no env gave them."""
+        own, known = dict(given or {}), self._known[agent]
+        if own:
+            known |= own
+        elif known and not self._library.any(self._kept["active"][self._layout.spans[agent]]):
+            own = blank(self._library, known)
+        self._plan.group_of(agent).mask_moves(own, (self._count,))
+        return own
 
 
-def _part(ended: Ended, span: slice) -> Ended:
-    return Ended(*(values[span].copy() for values in ended))
+def _mapped(function: Any, ended: Ended) -> Ended:
+    return Ended(*trees.mapped(function, tuple(ended)))

@@ -17,6 +17,7 @@ from envfactory.envs.simulators import answers
 from envfactory.envs.simulators.layers import layers
 from envfactory.pipeline import hand, step
 from envfactory.pipeline.plan import SOLE_AGENT, Plan
+from envfactory.pipeline.step import Ended
 from envfactory.stages.wrapper import LIFE_LOST
 
 
@@ -83,9 +84,9 @@ class SingleEnv(Adapter, gym.Wrapper):
     def _end_episode(self, observation: Tree, reward: float, columns: Arrays, info: dict) -> tuple[Tree, np.ndarray]:
         runner, key = self._runner, _final_key(info, observation)
         shown, paid = runner.run(hand.observe, info[key] if key else observation, reward, columns)
-        over, earned, length = runner.run(step.end, hand.YES, bool(info.get(LIFE_LOST)))
-        if over:
-            self._report(SOLE_AGENT, info, earned.item(), length.item())
+        if (ended := Ended(*runner.run(step.end, hand.YES, bool(info.get(LIFE_LOST))))).rows:
+            self._require_metrics(hand.YES, [info])
+            self._report(SOLE_AGENT, info, ended)
         if key:
             info[key], shown = self._shown(shown), runner.run(hand.start, observation)
         return shown, paid

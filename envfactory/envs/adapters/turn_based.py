@@ -16,13 +16,14 @@ from pettingzoo.utils.wrappers import BaseWrapper
 from envfactory.arrays import Array, Arrays, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
-from envfactory.envs.adapters.episode_report import add_report
+from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.backends.infos import owned
 from envfactory.envs.simulators.answers import read_reward
 from envfactory.errors import ConfigError
 from envfactory.pipeline import hand, step
 from envfactory.pipeline.lineup import ADAPTER, Lineup, State, repeated
 from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.step import Ended
 
 # Where one agent stands between two of its moves.
 _SEAT = {
@@ -51,6 +52,10 @@ def _would_show(lineup: Lineup, state: State, observation: Tree, due: Due) -> tu
     return state, hand.show(lineup, _pay(lineup, state, due)[0], observation)[1]
 
 
+def _would_end(lineup: Lineup, state: State) -> tuple[State, Ended]:
+    return state, step.end(lineup, state, hand.YES, False)[1]
+
+
 class TurnBasedEnv(AgentsAdapter, BaseWrapper):
     def __init__(self, env: AECEnv, config: Config, plan: Plan) -> None:
         BaseWrapper.__init__(self, env)
@@ -65,6 +70,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
     def reset(self, seed: int | None = None, options: dict | None = None) -> None:
         self.env.reset(seed=self._seeds(seed), options=options)
         self._clear(slice(None))
+        self._runner.write(step.abandon(self._runner.state, self._mask(self._rows)))
         self._advance_state(starting=True)
         self._open_turn()
 
@@ -111,7 +117,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
         self._mask_moves(infos)
         for agent in filter(self._is_paid_now, env.agents):
             if self._episode_key and self._is_over(agent):
-                add_report(infos[agent], self._episode_key, dict(zip("rl", self._totals(agent), strict=True)))
+                add_report(infos[agent], self._episode_key, report_of(self._ended(agent), 0))
             if self._raw_info:
                 infos[agent]["raw_reward"] = self._seats["taken"].item(self._rows[agent])
         if self._raw_info and env.agents:
@@ -129,6 +135,7 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
     def _open_turn(self) -> None:
         self.go_on_from_checkpoint()
         env, seats, moment = self.env, self._seats, time_ns() if self._recorder else 0
+        done = bool(env.agents) and all(map(self._is_over, env.agents))
         for agent in env.agents:
             # Those that wait are told what they would get if their turn came now, so that `rewards` is not late.
             if (now := self._is_paid_now(agent)) or self._runner.lineup.rewarding:
@@ -136,8 +143,10 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
                 seats["reward"][row] = earned - seats["earned"][row]
                 seats["earned"][row] += seats["reward"][row]  # to the bit, as PettingZoo's own test adds them up
             if self._recorder and self._is_over(agent) and not seats["recorded"][self._rows[agent]]:
-                self._recorder.add(agent, env.infos[agent], *self._totals(agent), moment)
+                self._report(agent, dict(env.infos[agent]), self._ended(agent), 0, moment, done)
                 seats["recorded"][self._rows[agent]] = True
+        if done:
+            self._require_metrics(hand.YES, [env.infos[agent] for agent in env.agents])
         if env.agents:
             agent, raw = env.agent_selection, self._raw_observation
             seats["sees"][self._rows[agent]] = raw is not None
@@ -172,8 +181,8 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
         """A finished agent is paid at once, though it may wait several steps for its last turn."""
         return self._is_over(agent) or agent == self.env.agent_selection
 
-    def _totals(self, agent: Hashable) -> tuple[float, int]:
-        return self._episodes["returns"].item(self._rows[agent]), self._episodes["lengths"].item(self._rows[agent])
+    def _ended(self, agent: Hashable) -> Ended:
+        return Ended(*self._runner.of_agent(agent, learns=False).run(_would_end))
 
     def _of_seats(self, name: str) -> dict[Any, float]:
         return {agent: self._seats[name].item(self._rows[agent]) for agent in self.env.agents}

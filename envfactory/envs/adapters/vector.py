@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from envfactory.arrays import Array, Arrays, Library, Mask, Tree, both, negated
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Seeds
-from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns
+from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns, read_batch
 from envfactory.errors import WorkerError
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import EPISODES, Lineup, State
 from envfactory.pipeline.plan import REWARDS, SOLE_AGENT, Plan
 from envfactory.pipeline.step import Ended
-from envfactory.spaces.nest import Nest, nest_of
+from envfactory.spaces.nest import nest_of
 from envfactory.stages.wrapper import LIFE_LOST
 
 Info = dict[str, Any]
@@ -49,11 +49,7 @@ def _pay(lineup: Lineup, state: State, rewards: Array, info: Arrays) -> tuple[St
     return step.pay(lineup, state, step.Step((), rewards, info))
 
 
-def read_batch(library: Library, count: int, nest: Nest, values: Tree) -> Tree:
-    return nest.read(values, count) if library.host else nest.conform(library, nest.map(library.adopt, values), count)
-
-
-class SingleAgentVectorEnv(VectorAdapter):
+class SingleAgentVectorEnv(VectorAdapter, VectorWrapper):  # skrl knows an env by its direct bases
     def __init__(self, env: VectorEnv, config: Config, plan: Plan) -> None:
         super().__init__(env, config, plan, plan.groups[0].observation_space, plan.groups[0].action_space)
         self._part = self._runner.lineup.parts[0]
@@ -97,9 +93,6 @@ class SingleAgentVectorEnv(VectorAdapter):
         result = self._follow(raw, rewards, terminated, truncated, {**info})
         self._ready = True
         return result
-
-    def _simulate(self, actions: Tree) -> StepResult:
-        return self.env.step(actions)
 
     def _follow(self, raw: Tree, raw_rewards: Array, terminated: Array, truncated: Array, info: Info) -> StepResult:
         """The simulator's step as the policy gets it. It adds to `info`."""
@@ -150,13 +143,11 @@ class SingleAgentVectorEnv(VectorAdapter):
         ended = Ended(*self._runner.run(step.end, last, goes_on))
         if goes_on is not False and self._library.host and not self._library.any(ended.rows):
             return None
+        self._require_metrics(ended.rows, [info])
         self._report_episodes(info, ended)
         if self._recorder:
             self._recorder.add_batch(SOLE_AGENT, info, ended)
         return ended
-
-    def _meet(self, observations: Tree) -> None:
-        """Is given those of each reset."""
 
     def _forget_endings(self, info: Info) -> None:
         """Is given that of each step which restarts no env."""

@@ -16,7 +16,7 @@ from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import wrapper_state
 from envfactory.envs.adapters.base import Adapter, Seeds
-from envfactory.envs.adapters.episode_report import add_report
+from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.adapters.specs import spec_of
 from envfactory.envs.backends.ahead import stages_ahead
 from envfactory.envs.backends.base import BlockVectorEnv, autoreset_mode
@@ -25,10 +25,15 @@ from envfactory.envs.simulators.batched import Batched, on_host
 from envfactory.errors import DataError, WorkerError
 from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.step import Ended
+from envfactory.spaces.nest import Nest
 from envfactory.spaces.structure import Space
+
+_UNKNOWN = np.float64(np.nan)
 
 
 class VectorAdapter(Adapter, VectorWrapper):
+    _library: Library
+
     def __init__(
         self, env: VectorEnv, config: Config, plan: Plan, observation_space: Space, action_space: Space
     ) -> None:
@@ -93,6 +98,15 @@ class VectorAdapter(Adapter, VectorWrapper):
         observations, info = self.env.reset(seed=self._seeds(seed, mask), options=options or None)
         return observations, dict(info), mask
 
+    def _use(self, library: Library) -> None:
+        raise NotImplementedError
+
+    def _meet(self, observations: Tree) -> None:
+        """Is given those of each reset."""
+
+    def _simulate(self, actions: Tree) -> Any:
+        return self.env.step(actions)
+
     def _mask_for_env(self, mask: np.ndarray) -> Array:
         return mask.copy()
 
@@ -131,8 +145,13 @@ class VectorAdapter(Adapter, VectorWrapper):
         """In the layout of Gymnasium's vector envs."""
         if self._episode_key:
             library, rows = self._runner.lineup.library, ended.rows
-            key = add_report(info, self._episode_key, {"r": ended.returns, "l": ended.lengths, "_r": rows, "_l": rows})
+            report = report_of(ended)
+            key = add_report(info, self._episode_key, report | {f"_{name}": rows for name in report})
             info[f"_{key}"] = rows | library.xp.asarray(info[f"_{key}"]) if f"_{key}" in info else rows
+
+
+def read_batch(library: Library, count: int, nest: Nest, values: Tree) -> Tree:
+    return nest.read(values, count) if library.host else nest.conform(library, nest.map(library.adopt, values), count)
 
 
 def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str, ...], count: int) -> Arrays:
@@ -140,14 +159,17 @@ def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str
     if not keys:
         return {}
     columns: Arrays = {key: None for key in info if not str(key).startswith("_")}
-    unknown = library.constant(np.full(count, np.nan))
     for key in keys:
-        values: Array = info.get(key, unknown)
+        values, given = info.get(key), info.get(f"_{key}")
+        if type(values) is np.ndarray and values.shape == (count,) and given is not None and values.dtype != object:
+            columns[key] = np.where(given, values, _UNKNOWN)  # as our own backends give it, in one operation
+            continue
+        unknown = library.constant(np.full(count, _UNKNOWN))
         if library.host and getattr(values, "dtype", None) == np.dtype(object):
-            values = np.array([np.nan if one is None else one for one in values])
-        if math.prod(getattr(values, "shape", ())) != count:
-            raise DataError(f"a reward stage needs one number for each env under {key} in info, but got {values!r:.60}")
-        columns[key] = library.cast(library.xp.reshape(values, (count,)), "float64")
-        if f"_{key}" in info:
-            columns[key] = library.where(info[f"_{key}"], columns[key], unknown)
+            values = np.array([np.nan if one is None else one for one in values])  # type: ignore[union-attr]
+        if values is not None and math.prod(getattr(values, "shape", ())) != count:
+            raise DataError(f"the config needs one number for each env under {key} in info, but got {values!r:.60}")
+        columns[key] = unknown if values is None else library.cast(library.xp.reshape(values, (count,)), "float64")
+        if given is not None:
+            columns[key] = library.where(given, columns[key], unknown)
     return columns

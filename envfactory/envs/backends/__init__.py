@@ -33,7 +33,7 @@ def make_vector_env(config: Config, maker: Maker, first: Any, plan: Plan) -> Vec
     if kind == "parallel":
         if config.backend in _OWN_VECTOR_BACKENDS:
             raise ConfigError(f"backend is {config.backend}, but {config.env} is multi-agent. Use sync or async.")
-        state_space = maker.state_space if config.stacks["state_filters"] else None
+        state_space = maker.state_space if config.shows_state else None
         first, make = AgentsAsEnv(first, state_space), partial(make_agents_env, maker.make, state_space)
     if config.backend == "sync":
         return SyncEnv(config, first, make)

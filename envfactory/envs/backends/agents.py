@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envfactory.envs.backends.infos import owned
+from envfactory.envs.backends.infos import FINAL_OBS, owned
 from envfactory.envs.simulators import answers
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space
@@ -16,7 +16,7 @@ from envfactory.spaces.structure import Space
 REPORT = "report"
 REWARD, TERMINATED, TRUNCATED, OBSERVED, STAYING = range(5)
 INFOS = "infos"  # by agent, and under their own keys the entries that belong to no agent
-LAST_STATE = "last_state"  # as a game ends, if the state is not among the observations
+LAST_STATE = FINAL_OBS  # as a game ends, if the state is not among the observations; that key is batched whole
 
 
 class AgentsAsEnv(gym.Env):

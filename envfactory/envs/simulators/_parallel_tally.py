@@ -5,13 +5,13 @@ from typing import Any
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from envfactory.envs.simulators.tally import Defaults, Tally
+from envfactory.envs.simulators.tally import Tally, Wanted
 
 
 class ParallelFrames(BaseParallelWrapper):
-    def __init__(self, env: ParallelEnv, defaults: Defaults) -> None:
+    def __init__(self, env: ParallelEnv, wanted: Wanted) -> None:
         super().__init__(env)
-        self._defaults = defaults
+        self._wanted = wanted
         self.tallies: dict[Any, Tally] | None = None  # only during a step of the wrapper above
 
     def step(self, actions: dict) -> Any:
@@ -19,7 +19,7 @@ class ParallelFrames(BaseParallelWrapper):
         result = self.env.step(actions)
         if self.tallies is not None:
             for agent in acting:
-                self.tallies.setdefault(agent, Tally(self._defaults)).add(result[4].get(agent, {}))
+                self.tallies.setdefault(agent, Tally(self._wanted)).add(result[4].get(agent, {}))
         return result
 
 

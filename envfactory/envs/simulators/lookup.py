@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from envfactory.envs.simulators.answers import SHIMMY
 from envfactory.envs.simulators.batched import is_batched
 from envfactory.envs.simulators.quirks import usual_arguments
+from envfactory.envs.simulators.rllib import as_pettingzoo, taking_keywords
 from envfactory.envs.simulators.step_limits import lift_limits
 from envfactory.errors import ConfigError, located, suggest
 from envfactory.imports import install_hint, require
@@ -29,6 +30,7 @@ _PACKAGES = {
     r"(atari|butterfly|classic|sisl)/.*": ["pettingzoo"],
     r"dm_control/.*": ["dm_control", "shimmy"],
     r"Foraging-.*\dp-\d+f.*": ["lbforaging"],
+    r"(mo-|deep-sea-|minecart|fruit-tree|four-room|fishwood|breakable-|resource-|water-reservoir).*": ["mo_gymnasium"],
     r"rware-.*": ["rware"],
 }
 _FRAMES_SHOWN = 3
@@ -76,6 +78,7 @@ class Simulator:
                 env = gym.make(self.spec, **settings | arguments)
             else:
                 env = (self.spec.make if self.spec else self.creator)(**arguments)
+            env = as_pettingzoo(env)
         if kind_of(env) != "batched" and not registered_limit:
             lift_limits(env, arguments)
         return env
@@ -124,7 +127,7 @@ def find(name: str | None) -> Simulator:
     with located(f"env: {name}"):
         module = require(module_name) if module_name else None
         if callable(creator := getattr(module, env_id, None)):
-            return Simulator(name, creator)
+            return Simulator(name, taking_keywords(creator))
         for pattern, packages in _PACKAGES.items():
             if re.fullmatch(pattern, env_id, re.IGNORECASE) and env_id not in gym.registry:
                 for package in packages:

@@ -16,7 +16,7 @@ from envfactory.envs.simulators.numbers import Lease, lease_free
 from envfactory.envs.simulators.quirks import refuse_taken_names, refuse_undivided_agents
 from envfactory.envs.simulators.step_limits import episode_limit
 from envfactory.envs.simulators.tallied import tallied
-from envfactory.envs.simulators.tally import summed_keys
+from envfactory.envs.simulators.tally import Wanted, summed_keys
 from envfactory.errors import ConfigError, located
 from envfactory.pipeline.plan import SOLE_AGENT, Blueprint
 from envfactory.spaces.structure import Space, box
@@ -42,8 +42,9 @@ class Maker:
         self._types = frozenset(spec.type for spec, _ in self.wrappers if spec.type)
         foreign = [spec for spec, _ in self.wrappers if spec.target]
         self._metered_beneath = foreign[0] if foreign and evaluation else None
-        skips = not evaluation and any(wrapper.may_skip for _, wrapper in self.wrappers)  # evaluation pays raw rewards
-        self.summed = summed_keys(config.stacks["rewards"]) if skips else {}
+        skips = any(wrapper.may_skip for _, wrapper in self.wrappers)
+        summed = summed_keys(config.stacks["rewards"]) if skips and not evaluation else {}  # evaluation pays raw
+        self.summed = Wanted(summed, config.metrics if skips else {})
         wished = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self._tasks = []
         for place, task in enumerate(config.tasks()):
@@ -77,7 +78,7 @@ class Maker:
             on_failure.callback(self.discard, env)
             blueprint = self._joined(surveyed or [blueprint])
             refuse_taken_names(blueprint.agents, self._config)
-            if blueprint.agents and blueprint.state_space is None and self._config.stacks["state_filters"]:
+            if blueprint.agents and blueprint.state_space is None and self._config.shows_state:
                 blueprint = dataclasses.replace(blueprint, state_space=_measured_state_space(env))
                 if lease:
                     lease = Lease(lease.numbers)
@@ -104,8 +105,11 @@ class Maker:
         stacks = self._config.stacks
         if lookup.kind_of(env) == "single":
             return Blueprint(stacks, {SOLE_AGENT: (env.observation_space, env.action_space)}, None, limit)
+        if isinstance(env, Batched) and hasattr(env, "possible_agents"):
+            pairs = zip(env.single_observation_space.spaces, env.single_action_space.spaces, strict=False)  # type: ignore[attr-defined]
+            return Blueprint(stacks, dict(zip(env.possible_agents, pairs, strict=True)), env.state_space, limit)
         if isinstance(env, Batched):
-            return Blueprint(stacks, {SOLE_AGENT: (env.single_observation_space, env.single_action_space)})
+            return Blueprint(stacks, {SOLE_AGENT: (env.single_observation_space, env.single_action_space)}, None, limit)
         spaces = {agent: (env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents}
         return Blueprint(stacks, spaces, state_space_of(env), limit)
 
@@ -144,7 +148,7 @@ class Maker:
         with self._at_entry(place):
             bare = task.simulator.make(task.arguments, registered_limit="time_limit" not in self._types, number=number)
             if lookup.kind_of(bare) == "batched":
-                return Batched(bare), None
+                return Batched(bare), bare.max_steps if getattr(bare, "applies_wrappers", False) else None
             env, limit = self._wrap(bare, index)
         return (_assigned(env, task.reset_options, lease) if task.reset_options or lease else env), limit
 

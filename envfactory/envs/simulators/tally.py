@@ -1,16 +1,20 @@
-"""Summing the entries of `info` that `add_info` pays for over the frames of a skip, ours or anyone's."""
+"""What `add_info` pays for and `metrics` measure, reduced over the frames of a skip, ours or anyone's."""
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from envfactory.errors import ConfigError
+from envfactory.pipeline.metrics import Metrics, parts_of
 from envfactory.stages.spec import Spec
 
 Defaults = dict[str, float | None]  # by key: what a frame that lacks it counts as
+
+_REDUCE: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": sum, "max": max, "min": min, "any": any}
 
 
 def summed_keys(rewards: Sequence[Spec]) -> Defaults:
@@ -25,27 +29,55 @@ def summed_keys(rewards: Sequence[Spec]) -> Defaults:
     return defaults
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The entries of `info` to tally."""
+
+    summed: Defaults
+    metrics: Metrics
+
+    def __bool__(self) -> bool:
+        return bool(self.summed or self.metrics)
+
+
 class Tally:
     """What one agent's frames have given since the policy's last action."""
 
-    def __init__(self, defaults: Defaults) -> None:
-        self._defaults = defaults
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
         self._frames: list[dict[str, float]] = []
+        self._measured: dict[str, list[tuple[float, float]]] = {key: [] for key in wanted.metrics}
 
     def add(self, info: Mapping[str, Any]) -> None:
-        self._frames.append({key: _number(info.get(key)) for key in self._defaults})
+        self._frames.append({key: _number(info.get(key)) for key in self._wanted.summed})
+        for key, measured in self._measured.items():
+            total, count = map(info.get, parts_of(key))  # of a skip beneath this one
+            measured.append((total, count) if count else (_number(info.get(key)), 1.0))  # type: ignore[arg-type]
 
     def put_into(self, info: dict[str, Any]) -> dict[str, Any]:
         """An entry that the skipping wrapper has worked out by itself stays as it is."""
         sums = {}
-        for key, default in self._defaults.items() if len(self._frames) > 1 else ():
+        for key, default in self._wanted.summed.items() if len(self._frames) > 1 else ():
             values = [frame[key] for frame in self._frames]
             given = [value for value in values if not math.isnan(value)]
             passed_on = info.get(key) is None or [_number(info[key])] == given[-1:]
             if passed_on and (given or default):
                 lacking = math.nan if default is None else default  # the stage refuses a NaN, and names the key
                 sums[key] = sum(lacking if math.isnan(value) else value for value in values)
+        for key in self._measured:
+            sums |= self._reduced(key, info)
         return {**info, **sums}
+
+    def _reduced(self, key: str, info: Mapping[str, Any]) -> dict[str, float]:
+        metric, measured = self._wanted.metrics[key], self._measured[key]
+        given = [(value, count) for value, count in measured if not math.isnan(value)]
+        if metric.default is not None and (given or key not in info):
+            given = [(metric.default if math.isnan(value) else value, count) for value, count in measured]
+        if not given:
+            return {}
+        values, counts = map(list, zip(*given, strict=True))
+        total = values[-1] if metric.how == "last" else _REDUCE[metric.how](values)
+        return dict(zip(parts_of(key), (float(total), sum(counts)), strict=True))
 
 
 def _number(value: Any) -> float:
