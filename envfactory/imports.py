@@ -33,6 +33,7 @@ _EXTRAS = {
     "pettingzoo": "multiagent",
     "pymunk": "multiagent",
     "ray.rllib": "rllib",
+    "rsl_rl": "rsl-rl",
     "sb3_contrib": "sb3",
     "shimmy": "dmc",
     "stable_baselines3": "sb3",

@@ -37,7 +37,7 @@ def make_simulator(config: Config, evaluation: bool) -> AcceleratedEnv:
         _refuse_what_needs_single_envs(config)
         limit, skip = _timing(config, evaluation)
         require(package)
-        order = Order(task, config.num_envs or 1, instantiated(config.env_kwargs), config.device, limit)
+        order = Order(task, config.num_envs or 1, instantiated(config.env_kwargs), config.device, config.seed, limit)
         simulator = locate(f"{__name__}.{prefix}:{name}")(order)
         if limit and shorter(limit, simulator.max_steps) != limit:
             simulator.close()
@@ -46,7 +46,7 @@ def make_simulator(config: Config, evaluation: bool) -> AcceleratedEnv:
                 f"{simulator.max_steps:,}. Lower its steps, or take the other limit out of env_kwargs."
             )
     summed = {} if evaluation else summed_keys(config.stacks["rewards"])  # evaluation pays raw rewards
-    return AcceleratedEnv(Episodes(simulator, order.count, limit or simulator.max_steps, skip, summed))
+    return AcceleratedEnv(Episodes(simulator, order.count, limit or simulator.max_steps, skip, summed, config.metrics))
 
 
 def _timing(config: Config, evaluation: bool) -> tuple[int | None, int]:

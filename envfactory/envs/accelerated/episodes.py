@@ -1,6 +1,8 @@
 """A simulator's frames as episodes: the time limit, the frame skip and the restart, as pure functions."""
 
+import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ from envfactory.arrays import Array, Mask, Tree, both, either
 from envfactory.compiler import trees
 from envfactory.envs.accelerated.simulator import Frame, Info, Simulator, World
 from envfactory.envs.backends.agents import INFOS, REPORT
+from envfactory.pipeline import metrics
 
 
 class Progress(NamedTuple):
@@ -31,12 +34,18 @@ class Outcome(NamedTuple):
     truncated: Array
 
 
+@dataclass(eq=False)
 class Episodes:
-    """Episodes of at most `limit` frames, `skip` to an action. The `summed` entries of `info` add up over a skip."""
+    simulator: Simulator
+    count: int
+    limit: int | None  # the most frames in an episode
+    skip: int  # frames for each action
+    summed: Collection[str]  # the entries of `info` that add up over a skip
+    scored: metrics.Metrics
 
-    def __init__(self, simulator: Simulator, count: int, limit: int | None, skip: int, summed: Collection[str]) -> None:
-        self.simulator, self.count, self.limit, self.skip, self._summed = simulator, count, limit, skip, summed
-        self._library, self._xp, self._agents = simulator.library, simulator.library.xp, simulator.possible_agents
+    def __post_init__(self) -> None:
+        self._library, self._agents = self.simulator.library, self.simulator.possible_agents
+        self._xp = self._library.xp
 
     def start(self, seed: Any) -> tuple[Progress, Sight]:
         return self._started(None, self._xp.ones(self.count, dtype=self._xp.bool, device=self._library.device), seed)
@@ -99,12 +108,17 @@ class Episodes:
         return progress, Frame(observations, old.rewards + new.rewards, *flags, info)
 
     def _added(self, info: Info, earlier: Info | None) -> Info:
-        added = dict(info)
+        """With the sums and the tallies of a skip's frames so far."""
+        added, library = dict(info), self._library
         for key, entry in info.items():
             if key in self._agents:
                 added[key] = self._added(entry, earlier and earlier[key])
-            elif key in self._summed:
-                added[key] = self._library.cast(entry, "float32") + (earlier[key] if earlier else 0)
+            if key in self.summed:
+                added[key] = library.cast(entry, "float64") + (earlier[key] if earlier else 0)
+            if key in self.scored and math.prod(entry.shape) == self.count:  # otherwise the adapter refuses it
+                column = library.cast(self._xp.reshape(entry, (-1,)), "float64")
+                tally = earlier or dict.fromkeys(metrics.parts_of(key), self._xp.zeros_like(column))
+                added |= metrics.added(library, {key: self.scored[key]}, tally, {key: column})
         return added
 
     def _overlaid(self, rows: Array, new: Tree, old: Tree) -> Tree:

@@ -23,9 +23,10 @@ class Gymnax(JaxSimulator):
         self.env, params = gymnax.make(order.task, **{k: v for k, v in order.arguments.items() if k in taken})
         order.check_arguments(taken | {field.name for field in dataclasses.fields(params)})
         changes = {k: jnp.array(v) if isinstance(v, list) else v for k, v in order.arguments.items() if k not in taken}
-        self.params = params.replace(**({_LIMIT: order.limit} if order.limit else {}) | changes)
+        default = getattr(params, _LIMIT)  # in one env it is a float, and must stay one
+        self.params = params.replace(**changes | {_LIMIT: type(default)(changes.get(_LIMIT, order.limit or default))})
         self.max_steps = int(getattr(self.params, _LIMIT))
-        self.observation_space = gymnasium_space(self.env.observation_space(self.params))
+        self.observation_space = self.fitted(self.env.observation_space(self.params), self.first_observation())
         self.action_space = gymnasium_space(self.env.action_space(self.params))
 
     def reset_one(self, key: Array) -> tuple[Tree, Tree, Info]:

@@ -1,6 +1,7 @@
 """What the JAX simulators share: pure functions of one env, mapped over the batch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory.arrays import Array, Library, Tree
-from envfactory.envs.accelerated.simulator import Carry, Frame, Info, Order, Simulator, World
+from envfactory.envs.accelerated.simulator import Carry, Frame, Info, Order, Simulator, World, gymnasium_space
 from envfactory.errors import ConfigError
+from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space, box
 
 
@@ -28,24 +30,36 @@ class JaxSimulator(Simulator):
     def step_one(self, key: Array, state: Tree, action: Tree) -> tuple[Tree, Frame]:
         raise NotImplementedError
 
+    def chosen(self, row: Array, new: Tree, old: Tree) -> Tree:
+        """One env's state: the new one if its flag is true."""
+        return jax.tree.map(partial(jnp.where, row), new, old)
+
     def reset(self, world: World, rows: Array, seed: Any) -> tuple[World, Tree, Info]:
         key, each = self._split(world[0] if seed is None else self._key(seed))
-        states, observations, info = jax.vmap(self.reset_one)(each)
+        states, observations, info = _strongly_typed(jax.vmap(self.reset_one)(each))
         if world is not None:
-            states = self.chosen(rows, states, world[1])
-        return (key, states), observations, info
+            states = jax.vmap(self.chosen)(rows, states, world[1])
+        return (key, states), self._conformed(observations), info
 
     def step(self, world: World, actions: Tree) -> tuple[World, Frame]:
         key, each = self._split(world[0])
-        states, frame = jax.vmap(self.step_one)(each, world[1], actions)
-        return (key, states), frame._replace(rewards=frame.rewards.astype(float))
-
-    def chosen(self, rows: Array, new: Tree, old: Tree) -> Tree:
-        return jax.tree.map(lambda one, other: self.library.where(rows, one, other), new, old)
+        states, frame = _strongly_typed(jax.vmap(self.step_one)(each, world[1], actions))
+        observations, rewards = self._conformed(frame.observations), frame.rewards.astype(self.library.real)
+        return (key, states), frame._replace(observations=observations, rewards=rewards)
 
     def first_observation(self) -> Tree:
         """Its shapes and dtypes, for which nothing is compiled."""
         return jax.eval_shape(self.reset_one, jax.random.key(0))[1]
+
+    def fitted(self, declared: Any, given: Tree) -> Space:
+        """The space that the library declares, if it holds what the env gives. Otherwise an unbounded one."""
+        if hasattr(given, "items"):
+            inner = getattr(declared, "spaces", {})
+            return spaces.Dict({key: self.fitted(inner.get(key), one) for key, one in given.items()})
+        space: Any = declared and gymnasium_space(declared)
+        if declared and space.shape == given.shape and (given.dtype.kind != "f" or space.dtype.kind == "f"):
+            return space
+        return box(-np.inf, np.inf, np.dtype(self.library.real), given.shape)
 
     def compiled(self, function: Callable[..., Carry]) -> Callable[..., Carry]:
         return jax.jit(function)
@@ -55,6 +69,9 @@ class JaxSimulator(Simulator):
 
     def if_any(self, flags: Array, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
         return jax.lax.cond(flags.any(), body, lambda held: held, carry)
+
+    def _conformed(self, observations: Tree) -> Tree:
+        return nest_of(self.observation_space).conform(self.library, observations)
 
     def _key(self, seed: Any) -> Array:
         is_key = jnp.ndim(seed) or jnp.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key)
@@ -66,11 +83,9 @@ class JaxSimulator(Simulator):
         return key, jax.random.split(used, self._count)
 
 
-def unbounded(shapes: Tree) -> Space:
-    """The space of all arrays with these shapes."""
-    if hasattr(shapes, "items"):
-        return spaces.Dict({key: unbounded(one) for key, one in shapes.items()})
-    return box(-np.inf, np.inf, np.promote_types(shapes.dtype, np.float32), shapes.shape)
+def _strongly_typed(values: Tree) -> Tree:
+    """A state that began as Python's numbers would change its type in the first step, and be compiled for twice."""
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, values)
 
 
 def _device(name: str) -> Any:

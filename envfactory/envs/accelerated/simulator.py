@@ -1,11 +1,12 @@
 """What each simulator's own file provides: a batch of envs that never restarts by itself."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import tree
 from gymnasium import spaces
 
 from envfactory.arrays import Array, Library, Mask, Tree
@@ -25,6 +26,7 @@ class Order:
     count: int
     arguments: dict[str, Any]
     device: str | None
+    seed: int | None  # for what is drawn once, as the simulator is made
     limit: int | None  # the frames that a `time_limit` allows, which replace the simulator's default
 
     def check_task(self, known: Iterable[str]) -> None:
@@ -90,6 +92,12 @@ class Simulator:
         return body(carry) if self.library.any(flags) else carry
 
 
+def with_state(library: Library, observations: Sequence[Tree]) -> Tree:
+    """For a game with no global state of its own: the agents' observations, and then all of them joined."""
+    flat = [library.xp.reshape(leaf, (leaf.shape[0], -1)) for leaf in tree.flatten(observations)]
+    return *observations, library.xp.concat([library.cast(leaf, "float32") for leaf in flat], axis=1)
+
+
 def parameters_of(*functions: Callable[..., Any]) -> set[str]:
     """The names that they take, where a class takes its bases' too if it passes on the rest."""
     names = set()
@@ -109,7 +117,7 @@ def gymnasium_space(space: Any) -> Space:
     if inner is not None:
         return spaces.Tuple([gymnasium_space(one) for one in inner])
     if hasattr(space, "low"):
-        shape, dtype = (space.shape,) if isinstance(space.shape, int) else tuple(space.shape), np.dtype(space.dtype)
+        shape, dtype = tuple(np.atleast_1d(space.shape).tolist()), np.dtype(space.dtype)
         return spaces.Box(*(np.broadcast_to(one, shape).astype(dtype) for one in (space.low, space.high)), shape, dtype)
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
