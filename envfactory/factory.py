@@ -21,8 +21,8 @@ from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
 from envfactory.pipeline import Pipeline
+from envfactory.pipeline.file import start_statistics
 from envfactory.pipeline.outline import difference, outline
-from envfactory.pipeline.pipeline import start_statistics
 from envfactory.pipeline.plan import Blueprint, Plan
 from envfactory.pipeline.runner import Runner
 

@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import cases, in_sb3, recipes, scaling, stages, tensors, vectors
+from experiments.benchmark import agents, cases, in_sb3, opponents, recipes, scaling, stages, tensors, vectors
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -43,13 +43,13 @@ def plot(results, path):
 
 def measure():
     # First, since these are in wall time, and came out twice as slow when run after the other cases.
-    tables = {name: table(*parts) for name, parts in (vectors.tables() | stages.tables()).items()}
+    tables = {name: table(*parts) for name, parts in (vectors.tables() | stages.tables() | agents.tables()).items()}
     overhead = [
         (case, compare(case.make_ours(), case.make_theirs(), 0.07))
         for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD + tensors.CASES
     ]
     overhead += recipes.measured_once()
-    whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END]
+    whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END + opponents.END_TO_END]
     seconds = scaling.start_up(9)
     bare = next(iter(seconds.values()))
     tables |= {

@@ -38,12 +38,12 @@ def read(name):
 
 
 def as_the_release_had_it(found, recorded):
-    """Without `acting` and `done`, and with an empty info for an agent that is out, whose keys now stay as zeros."""
+    """Without `acting` and `done`, and without the keys that now stay, as zeros, while their agent is out."""
     found = {path: leaf for path, leaf in found.items() if not re.search(r"/(acting/\w+|done)$", path)}
-    for path in [path for path, (kind, _) in recorded.items() if kind == "empty" and path not in found]:
-        kept = [found.pop(key) for key in list(found) if key.startswith(f"{path}/")]
-        assert kept and not any(any(values) for _, values in kept), path
-        found[path] = recorded[path]
+    for path in found.keys() - recorded.keys():
+        if (agent := re.match(r".*/(red|blue)_\d(?=/)", path)) and not any(found[path][1]):
+            del found[path]
+            found |= {agent[0]: recorded[agent[0]]} if agent[0] in recorded else {}
     return found
 
 

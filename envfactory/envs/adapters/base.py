@@ -52,7 +52,7 @@ class Adapter:
         self.pipeline._env = weakref.ref(self)
         self._was_reset = False
         self._ready = False  # also false while a step is under way, so that an error leaves it so
-        share_stages(self.env, config, plan)
+        self.env = share_stages(self.env, config, plan)
         self._recorder: Log | None = None
         if isinstance(config.record, str):
             self._record_to(Path(config.record)).go_on(restored=bool(config.restore))

@@ -16,6 +16,7 @@ from envfactory.envs.backends.workers.supervisor import AsyncEnv
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.envs.simulators.maker import Maker
 from envfactory.errors import ConfigError
+from envfactory.imports import require
 from envfactory.pipeline.plan import Plan
 
 _OWN_VECTOR_BACKENDS = ("native", "envpool")
@@ -35,6 +36,11 @@ def make_vector_env(config: Config, maker: Maker, first: Any, plan: Plan) -> Vec
             raise ConfigError(f"backend is {config.backend}, but {config.env} is multi-agent. Use sync or async.")
         state_space = maker.state_space if config.shows_state else None
         first, make = AgentsAsEnv(first, state_space), partial(make_agents_env, maker.make, state_space)
+    elif any(spec.type == "opponent" and spec.params["batched"] for spec, _ in maker.wrappers):
+        require("greenlet")
+        from envfactory.envs.backends.pausing import Pausing, make_pausing
+
+        first, make = Pausing(first), partial(make_pausing, maker.make)
     if config.backend == "sync":
         return SyncEnv(config, first, make)
     if config.backend == "async":

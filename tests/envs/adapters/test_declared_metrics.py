@@ -1,0 +1,122 @@
+"""`metrics`, in each kind of env."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from counters import Alone, Counter, make
+from pettingzoo.utils import parallel_to_aec
+from scored import Duel
+
+import envfactory
+from envfactory import ConfigError, DataError
+
+VALUES = [-2.0, 5.0, None, 0.0, -3.0, 1.0, None]  # a step lacks the key where this has None
+EXPECTED = {"sum": 1, "mean": 0.2, "max": 5, "min": -3, "any": 1, "last": 1}
+METRICS = {how: how for how in EXPECTED}
+
+
+class Judged(Counter):
+    def __init__(self):
+        super().__init__(length=len(VALUES))
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {} if (value := VALUES[self.time - 1]) is None else dict.fromkeys(EXPECTED, value)
+
+
+def with_agents():
+    return Alone(Judged)
+
+
+def in_turns():
+    return parallel_to_aec(Alone(Judged))
+
+
+class Twice(gym.Wrapper):
+    def step(self, action):
+        first = self.env.step(action)
+        return first if first[2] else self.env.step(action)
+
+
+def reports(env, count=2):
+    """Of the first env's first episodes."""
+    found, agents = [], getattr(env, "possible_agents", None)
+    env.reset()
+    while len(found) < count:
+        if hasattr(env, "agent_iter"):
+            env.step(0)
+            info = env.infos["it"]
+        elif hasattr(env, "num_envs"):
+            info = env.step(env.action_space.sample())[4]
+        else:
+            info = env.step({"it": 0} if agents else 0)[4]
+        if report := info.get("it", info).get("episode"):
+            found.append({key: np.ravel(report[key])[0] for key in EXPECTED})
+            if not hasattr(env, "num_envs"):
+                env.reset()
+    env.close()
+    return found
+
+
+SKIP = {"frame_skip": {"skip": 3}}
+KINDS = [
+    (Judged, {}),
+    (Judged, {"wrappers": SKIP}),
+    (Judged, {"wrappers": {"twice": {"_target_": f"{__name__}.Twice"}} | SKIP}),
+    (Judged, {"num_envs": 2}),
+    (Judged, {"num_envs": 2, "autoreset": "same_step", "backend": "async", "wrappers": SKIP}),
+    (with_agents, {"wrappers": SKIP}),
+    (with_agents, {"num_envs": 2, "autoreset": "same_step"}),
+    (with_agents, {"num_envs": 2, "agent_layout": "stacked", "wrappers": SKIP}),
+    (in_turns, {}),
+]
+
+
+@pytest.mark.parametrize(("creator", "settings"), KINDS)
+def test_each_reduction_covers_every_step_of_its_own_episode(creator, settings):
+    assert reports(make(creator, metrics=METRICS, **settings)) == [pytest.approx(EXPECTED)] * 2
+
+
+@pytest.mark.parametrize("wrappers", [{}, SKIP])
+def test_a_default_stands_in_for_a_step_that_lacks_the_key(wrappers):
+    metrics = {how: {"how": how, "default": 7} for how in EXPECTED}
+    expected = {"sum": 15, "mean": 15 / 7, "max": 7, "min": -3, "any": 1, "last": 7}
+    assert reports(make(Judged, metrics=metrics, wrappers=wrappers), 1) == [pytest.approx(expected)]
+
+
+def test_an_evaluation_env_measures_skipped_frames_too():
+    env = envfactory.make_eval(make(Judged, metrics=METRICS, wrappers=SKIP))
+    assert reports(env, 1) == [pytest.approx(EXPECTED)]
+
+
+@pytest.mark.parametrize(("creator", "settings"), [KINDS[place] for place in (0, 3, 6, 8)])
+def test_a_key_that_the_env_never_gives_is_an_error(creator, settings, monkeypatch):
+    monkeypatch.setattr(f"{__name__}.VALUES", [1.0, 1.0])
+    with pytest.raises(DataError, match=r"metrics.summ: .* has any, last, max, mean, min, sum\. .*default:0"):
+        reports(make(creator, metrics=METRICS | {"summ": "sum"}, **settings))
+
+
+def test_an_agent_that_never_gives_the_key_has_no_value():
+    env = make(Duel, "metrics={caught:max}")
+    env.reset()
+    infos = [env.step(dict.fromkeys(env.agents, 0))[4] for _ in range(3)][-1]
+    assert infos["cat_0"]["episode"]["caught"] == 3 and np.isnan(infos["mouse_0"]["episode"]["caught"])
+
+
+def test_a_checkpoint_keeps_the_episode_so_far():
+    first, second = (make(Judged, metrics=METRICS) for _ in range(2))
+    first.reset(), first.step(0), first.step(0), second.reset()
+    second.unwrapped.time = 2
+    second.pipeline.load_state_dict(first.pipeline.state_dict())
+    assert [second.step(0)[4] for _ in range(5)][-1]["episode"] == pytest.approx(EXPECTED | {"r": 7, "l": 7})
+
+
+def test_a_minus_says_that_lower_is_better_and_the_later_word_holds():
+    metrics = envfactory.load_config({"metrics": {"cost": "sum", "won": "any"}}, "metrics={-cost:max,won:null}").metrics
+    assert metrics == {"cost": {"how": "max", "default": None, "lower_is_better": True}}
+
+
+@pytest.mark.parametrize(("written", "cause"), [("{cost:total}", "sum, mean"), ("{r:sum}", "keeps that name")])
+def test_bad_metrics_are_refused(written, cause):
+    with pytest.raises(ConfigError, match=cause):
+        envfactory.load_config(f"metrics={written}")
