@@ -8,12 +8,14 @@ import numpy as np
 from envfactory.arrays import to_numpy
 from envfactory.errors import ConfigError
 from envfactory.files import refuse_newer
+from envfactory.pipeline import updates
 from envfactory.pipeline.lineup import ADAPTER, SHOWN
+from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.runner import Runner
 from envfactory.pipeline.statistics import Statistics
 
-VERSION = 2
-_STATISTICS, _WRAPPERS = "statistics/", "wrappers/"
+VERSION = 3
+_STATISTICS, _WRAPPERS, _UPDATES = "statistics/", "wrappers/", "updates"
 
 Flat = dict[str, np.ndarray]
 
@@ -41,6 +43,10 @@ def take_wrappers(env: Env | None) -> Flat:
     return {_WRAPPERS + key: array for key, array in env.wrappers_memory().items()} if env else {}
 
 
+def take_updates(plan: Plan) -> Flat:
+    return {_UPDATES: updates.as_array(plan)} if plan.updates else {}
+
+
 def put_back(
     given: Mapping[str, np.ndarray],
     fingerprint: np.ndarray,
@@ -48,12 +54,13 @@ def put_back(
     runners: Mapping[str, Runner],
     with_statistics: bool,
     env: Env | None = None,
+    plan: Plan | None = None,
 ) -> None:
     """Everything is checked before anything changes."""
     refuse_newer("this state dict", int(given.get("version", 1)), VERSION)
     if not np.array_equal(given.get("pipeline", ()), fingerprint):
         raise _refusal("it is of other stacks or spaces")
-    places, apart = _places(runners), ("version", "pipeline", _STATISTICS, _WRAPPERS)
+    places, apart = _places(runners), ("version", "pipeline", _STATISTICS, _WRAPPERS, _UPDATES)
     rows = {key: array for key, array in given.items() if not key.startswith(apart)}
     if "version" not in given:
         rows = _from_version_1(rows, {flat: array for flat, (_, key, _, array) in places.items() if key == ADAPTER})
@@ -67,10 +74,18 @@ def put_back(
     try:
         found = {key: one.from_arrays(_STATISTICS + key, given) for key, one in statistics.items()}
         own = {key: np.asarray(given[f"{_STATISTICS}{key}/own"], bool) for key in statistics}
-    except (LookupError, ValueError) as error:
+        update = plan and updates.prepare_from_array(plan, given.get(_UPDATES))
+    except ConfigError:
+        raise
+    except (LookupError, ValueError, TypeError) as error:
         raise _refusal(f"it is not whole ({error!r})") from None
+    memory = {key.removeprefix(_WRAPPERS): given[key] for key in given if key.startswith(_WRAPPERS)}
     if env:
-        env.recall_wrappers({key.removeprefix(_WRAPPERS): given[key] for key in given if key.startswith(_WRAPPERS)})
+        env.recall_wrappers(memory)  # the last check
+    if update:
+        update()
+        if env:
+            env.recall_wrappers(memory)  # how a wrapper reads its memory may depend on its parameters
     for key, (total, ledger) in found.items() if with_statistics else ():
         statistics[key].restore(total, ledger, frozenset(s for s, mine in zip(ledger, own[key], strict=True) if mine))
     for flat, (runner, key, name, array) in places.items():

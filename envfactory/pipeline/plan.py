@@ -1,6 +1,8 @@
 """From stacks and spaces to groups of agents with their stages set up."""
 
 import dataclasses
+import uuid
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -27,11 +29,14 @@ from envfactory.spaces.structure import ACTION_MASK, Space, box, describe, dict_
 from envfactory.stages.base import Context, Peers
 from envfactory.stages.selection import HoldWithin, WidenMask, find_keys
 from envfactory.stages.spec import Spec
+from envfactory.stages.stack import changes
 
 __all__ = ["REWARDS", "REWARD_SPACE", "SOLE_AGENT", "STATE", "Blueprint", "BoundStage", "Group", "Plan"]
 
 REWARD_SPACE = box(-np.inf, np.inf, np.float64, ())
 REWARDS = nest_of(REWARD_SPACE, "reward")
+
+ALL_PLANS: "weakref.WeakSet[Plan]" = weakref.WeakSet()  # so that an update finds followers, and copies in a worker
 
 
 class Plan:
@@ -51,6 +56,10 @@ class Plan:
         self.blueprint, self.evaluation, self.seed, self.compile = blueprint, evaluation, seed, compile
         self.same_step = same_step  # its env resets in the step that ends an episode
         self.follows = False  # its statistics are a training plan's, and its rewards are raw
+        self.training: Plan | None = None  # that plan, whose updates reach all parameters but its `own`
+        self.own: set[str] = set()
+        self.origin, self.name = blueprint, uuid.uuid4().bytes  # before any update; and what its copies go by
+        self.updates: dict[str, tuple[Any, Any]] = {}  # by path, a parameter's value in the origin and now
         self.frozen: frozenset[BoundStage] = frozenset()  # the stages that apply their statistics and learn nothing
         self.lock = Lock()  # held by whatever steps with the statistics, reads them or changes them
         self.places = {agent: place for place, agent in enumerate(blueprint.agents)}
@@ -66,6 +75,11 @@ class Plan:
                     sharers = group.pool if is_shared(bound.spec) else group.number
                     key = f"{is_shared(bound.spec)}/{bound.path}"
                     bound.statistics = pooled.setdefault((sharers, key), bound.statistics)
+        ALL_PLANS.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        ALL_PLANS.add(self)
 
     @property
     def all_groups(self) -> list[Group]:
@@ -86,7 +100,10 @@ class Plan:
     def follow(self, training: "Plan") -> None:
         """Apply the statistics of `training`, as they change, and never add to them."""
         theirs = with_statistics(training.all_groups)
+        self.training, self.origin = training.training or training, training.origin
+        self.own = set(changes(self.training.blueprint.stacks, self.blueprint.stacks))
         for group in self.all_groups:
+            declare_like(group, training.group_of(group.agents[0]))
             for bound in group.stages:
                 if (key := statistics_key(group, group.number, bound)) in theirs and bound.statistics:
                     bound.statistics = theirs[key][1]
@@ -160,7 +177,18 @@ class Plan:
                         _check_mask_survives(bound[-1], space)
 
 
+def declare_like(group: Group, other: Group) -> None:
+    """Give a group the spaces that another shows its policy. After an update, its stages may have other bounds."""
+    for bound in group.observations[-1:]:
+        bound.after = other.observation_space
+    for bound in group.actions[:1]:
+        bound.after = other.action_space
+
+
 def require_samples(stages: Iterable[BoundStage], who: str, fix: str) -> None:
+    for bound in (stages := list(stages)):
+        if bound.stage.learns_in_fit:
+            bound.require_fit()
     if empty := [bound.path for bound in stages if bound.statistics and not bound.statistics.has_samples]:
         raise ConfigError(f"{who} needs statistics, and {empty[0]} has none yet. {fix}")
 
@@ -210,16 +238,17 @@ def _entries(peers: Peers, key: Any) -> Peers:
 def _keeping_space(bound: list[BoundStage], space: Space, context: Context) -> list[BoundStage]:
     """The stages after it must be set up alike whether it runs or not, so it leaves the declared space as it is."""
     spec, after = bound[0].spec, bound[-1].after
-    if _form(space) != _form(after):
+    if form(space) != form(after):
         raise ConfigError(
             f"when is {spec.when}, so it must keep shapes and dtypes, but it turns {describe(space)} into "
             f"{describe(after)}. Set {spec.path}.when=always."
         )
     for one in bound:
         one.before = one.after = space
-    if spec.stack == "rewards" or digest(space) == digest(after):
+    if spec.stack == "rewards":
         return bound
     hold = HoldWithin()
+    hold.idle = digest(space) == digest(after)  # it is there all the same, since an update may wake it
     holding = BoundStage(spec, hold, space, hold.setup(space, context))
     return [holding, *bound] if spec.stack == "actions" else [*bound, holding]
 
@@ -237,7 +266,7 @@ def _mask_extra_moves(group: Group, bound: BoundStage, context: Context) -> None
         group.info_mask = moves
 
 
-def _form(space: Space) -> list[tuple[object, ...]]:
+def form(space: Space) -> list[tuple[object, ...]]:
     nest = nest_of(space)
     return [(path, leaf.shape, leaf.dtype) for path, leaf in zip(nest.paths, nest.leaves, strict=True)]
 

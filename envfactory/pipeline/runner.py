@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import call
@@ -16,6 +17,8 @@ from envfactory.pipeline.statistics import Lock
 
 Function = Callable[..., tuple[State, Tree]]  # of a lineup, a state and any trees of arrays
 Reader = Callable[[Any], Tree]
+
+ALL_RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()  # an update has those of its plan compile anew
 
 
 class Runner:
@@ -38,6 +41,7 @@ class Runner:
 
     def _set_up(self, lineup: Lineup) -> None:
         self.lineup, self._plan, self._frozen = lineup, lineup.plan, lineup.plan.frozen
+        ALL_RUNNERS.add(self)
         self._lock = lineup.plan.lock if lineup.statistics else Lock()
         self._compiled: dict[tuple[Function, frozenset], Any] = {}
         self._latest: dict[Function, Program] = {}

@@ -12,6 +12,7 @@ ORDER = "order"
 _ORDER = Parameter(ORDER, tuple[str, ...] | None, None)
 
 Stacks = dict[str, tuple[Spec, ...]]
+Values = dict[str, Any]  # of parameters, by their paths
 
 
 def fold_case(written: Mapping[Any, Any], known: Iterable[str], path: str) -> dict[Any, Any]:
@@ -153,6 +154,27 @@ def read_stacks(config: Mapping[str, Any], import_targets: bool = True) -> Stack
 def stacks_as_mapping(stacks: Stacks) -> dict[str, dict[str, Any]]:
     """The inverse of `read_stacks`."""
     return {stack: {spec.name: spec.as_mapping() for spec in specs} for stack, specs in stacks.items()}
+
+
+def values_of(stacks: Stacks) -> Values:
+    specs = (spec for stack in stacks.values() for spec in stack)
+    return {f"{spec.path}.{name}": value for spec in specs for name, value in spec.params.items()}
+
+
+def changes(old: Stacks, new: Stacks) -> Values:
+    """The new values of the parameters that both have, where they differ."""
+    before, after = values_of(old), values_of(new)
+    return {path: one for path, one in after.items() if format_value(before.get(path, one)) != format_value(one)}
+
+
+def with_values(stacks: Stacks, values: Values) -> Stacks:
+    """A value of a parameter that these stacks lack is passed over."""
+
+    def changed(spec: Spec) -> Spec:
+        given = {name: values[path] for name in spec.params if (path := f"{spec.path}.{name}") in values}
+        return read_spec(spec.stack, spec.name, spec.as_mapping() | given) if given else spec
+
+    return {stack: tuple(map(changed, specs)) for stack, specs in stacks.items()}
 
 
 def stacks_in_brief(stacks: Stacks) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """The wrapper protocol."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ from envfactory.errors import ConfigError
 from envfactory.stages.base import Registered, registry
 
 LIFE_LOST = "life_lost"  # in `info` when an episode ends but its game goes on
+MADE_BY = "_envfactory_made_by"  # on the layer that a wrapper put on: the wrapper's path, and the env that it was given
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,20 @@ class Wrapper(Registered):
     alters_steps = False
     only_ends_episodes = False  # though it alters steps, statistics hold with it and without
     may_skip = False  # one step of it may be several of what it wraps
+    live = tuple[str, ...]()  # the parameters that an update may change, through `prepare`
     spec = cast(Any, None)  # that it was made from
 
     def around(self, env: Any, kind: str, site: Site) -> Any:
         """The env with this wrapper on. `kind` is "single", "parallel" or "turn_based"."""
         by_kind = {"single": self.wrap, "parallel": self.wrap_parallel, "turn_based": self.wrap_turn_based}
-        return by_kind[kind](env, site)
+        wrapped = by_kind[kind](env, site)
+        if wrapped is not env and self.spec:
+            vars(wrapped)[MADE_BY] = self.spec.path, env
+        return wrapped
+
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        """Check these parameters for a layer that was put on with others, and return what gives them to it."""
+        raise NotImplementedError
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         raise NotImplementedError

@@ -156,7 +156,7 @@ def test_a_checkpoint_goes_through_the_files_of_numpy_and_torch():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": np.array(3)}, "Upgrade envfactory"),
+        ({"version": np.array(4)}, "Upgrade envfactory"),
         ({"rows/episodes.over": None}, "only one of the two has rows/episodes.over"),
         ({"statistics/0/filters.mean_std/total": None}, "not whole"),
         ({"wrappers/2/time_limit/elapsed": np.zeros(2)}, "time_limit/elapsed has the shape"),
@@ -166,7 +166,7 @@ def test_a_refused_checkpoint_changes_nothing(changes, message):
     env, other = of_kind("vector_next_step", 0), of_kind("vector_next_step", 50)
     play("vector_next_step", other, range(2))
     before, given = env.pipeline.state_dict(), other.pipeline.state_dict()
-    assert before["version"] == 2 and changes.keys() <= given.keys()
+    assert before["version"] == 3 and changes.keys() <= given.keys()
     with pytest.raises(ConfigError, match=message):
         env.pipeline.load_state_dict({key: array for key, array in (given | changes).items() if array is not None})
     assert_same(env.pipeline.state_dict(), before)

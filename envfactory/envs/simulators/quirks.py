@@ -15,7 +15,7 @@ from envfactory.stages.spec import Spec
 # Their envs are Gymnasium envs by class, but pay a list of rewards, one for each agent.
 _TUPLES_OF_AGENTS = ("lbforaging.", "rware.")
 # What a vector env's `info` has beside an entry for each agent.
-_BESIDE_AGENTS = ("active", "filler", "final_info", "final_obs", "final_state", "raw_state")
+_BESIDE_AGENTS = ("acting", "active", "done", "filler", "final_info", "final_obs", "final_state", "raw_state")
 
 
 def usual_arguments(env_id: str) -> dict[str, Any]:

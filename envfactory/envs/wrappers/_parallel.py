@@ -54,28 +54,31 @@ class ParallelTimeLimit(Remembering, BaseParallelWrapper):
 
     def __init__(self, env: ParallelEnv, steps: int) -> None:
         super().__init__(env)
-        self._steps, self._elapsed = steps, 0
+        self._steps, self._elapsed, self._over = steps, 0, False
 
     @property
     def agents(self) -> list[Any]:
-        return self.env.agents if self._elapsed < self._steps else []
+        return [] if self._over else self.env.agents
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> Any:
-        self._elapsed = 0
+        self._elapsed, self._over = 0, False
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: dict) -> Any:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         self._elapsed += 1
-        if self._elapsed >= self._steps:
+        self._over = self._elapsed >= self._steps
+        if self._over:
             truncations = dict.fromkeys([*truncations, *self.env.agents], True)
         return observations, rewards, terminations, truncations, infos
 
     def memory(self) -> dict[str, Tree]:
-        return {"elapsed": self._elapsed}
+        """After an update of the limit, the count must still tell whether the episode is over."""
+        return {"elapsed": max(self._elapsed, self._steps) if self._over else min(self._elapsed, self._steps - 1)}
 
     def recall(self, memory: dict[str, Tree]) -> None:
         self._elapsed = int(memory["elapsed"])
+        self._over = self._elapsed >= self._steps
 
 
 class ParallelRepeat(BaseParallelWrapper):

@@ -1,14 +1,14 @@
 """Wrappers for how an Atari episode starts and ends."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from envfactory.arrays import Tree
-from envfactory.envs.simulators.layers import layers
 from envfactory.envs.wrappers.hooks import CallsHooks
 from envfactory.envs.wrappers.memory import Remembering, random_memory, recall_random, recalled_value, value_memory
 from envfactory.errors import ConfigError
@@ -40,6 +40,11 @@ class NoopReset(Wrapper, family="wrapper", name="noop_reset"):
     """Start each game with a random number of no-ops, from 1 to `max_noops`."""
 
     max_noops: int = param("the most no-ops; 0 takes none", default=30, least=0)
+
+    live = ("max_noops",)
+
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        return partial(setattr, layer, "_most", self.max_noops)
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
         _action_names(env)
@@ -126,7 +131,8 @@ class _Opening(Remembering, gym.Wrapper):
         if ending["flags"].any():
             observation = recalled_value(self.observation_space, ending["observation"])
             info = {key: int(number) for key, number in ending["info"].items() if number >= 0}
-            for layer in layers(self.env):
+            layer: Any = self
+            while isinstance(layer := layer.env, gym.Wrapper):
                 info = layer.hooks.noted(info) if isinstance(layer, CallsHooks) else info
             self._held_ending = observation, float(ending["reward"]), *ending["flags"].tolist(), info
 
@@ -139,7 +145,7 @@ class _Noops(_Opening):
         self._most = most
 
     def opening(self) -> Iterable[int]:
-        return [NOOP] * int(self.np_random.integers(1, self._most + 1))
+        return [NOOP] * int(self.np_random.integers(1, self._most + 1)) if self._most else []
 
     def memory(self) -> dict[str, Tree]:
         return super().memory() | {"random": random_memory(self.np_random)}

@@ -3,8 +3,8 @@
 import itertools
 import re
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -40,6 +40,7 @@ class Randomize(Hooked, family="wrapper", name="randomize"):
     )
 
     default_when = "training"
+    live = ("attributes", "relative")
 
     def __post_init__(self) -> None:
         self._ranges = {}
@@ -55,6 +56,24 @@ class Randomize(Hooked, family="wrapper", name="randomize"):
             with located(f"attributes.{path}"):
                 draws.append(_Draw(_Attribute(env.unwrapped, path), low, high, self.relative))
         return _Draws(draws, self.observe, self.spec.is_due(site.evaluation))
+
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        draws = {one.attribute.path: one for one in layer.hooks.draws}
+        if other := self._ranges.keys() ^ draws.keys():
+            raise ConfigError(
+                f"attributes.{min(other)} can't be added or removed in a live env. "
+                "Make the env with it, with equal ends for as long as it should not vary."
+            )
+        ranges = {}
+        for path, (low, high) in self._ranges.items():
+            with located(f"attributes.{path}"):
+                ranges[draws[path]] = draws[path].checked(low, high, self.relative)
+
+        def commit() -> None:
+            for one, new in ranges.items():
+                one.range = new
+
+        return commit
 
 
 def _by_path(nest: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -139,13 +158,24 @@ def _entry(holder: Any, name: str) -> Any:
         raise ConfigError(f"{type(holder).__name__} has no {name}. {fix}") from None
 
 
+class _Range(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+    relative: bool
+    whole: bool
+
+
 class _Draw:
     """One attribute with its range, and a random stream that no other attribute disturbs."""
 
     def __init__(self, attribute: _Attribute, low: np.ndarray, high: np.ndarray, relative: bool) -> None:
-        self.attribute, self._low, self._high, self._relative = attribute, low, high, relative
-        original = attribute.read()
+        self.attribute, original = attribute, attribute.read()
         self._type, self._original = type(original), _numeric(original)
+        self.range = self.checked(low, high, relative)
+        attribute.write(original)  # shows now whether it can be set
+        self._random, self.drawn = np.random.default_rng(), self._original
+
+    def checked(self, low: np.ndarray, high: np.ndarray, relative: bool) -> _Range:
         for end in (low, high):
             if end.ndim and end.shape != self._original.shape[-end.ndim :]:
                 raise ConfigError(
@@ -153,21 +183,21 @@ class _Draw:
                     "Give one number for all, or one for each."
                 )
         holds_whole = self._original.dtype.kind in "iu"
-        self._whole = holds_whole and not relative and low.dtype.kind == high.dtype.kind == "i"
-        if holds_whole and not self._whole and isinstance(original, np.ndarray):
+        whole = holds_whole and not relative and low.dtype.kind == high.dtype.kind == "i"
+        if holds_whole and not whole and issubclass(self._type, np.ndarray):
             raise ConfigError("it is an array of whole numbers. Write its range in whole numbers, without relative.")
-        attribute.write(original)  # shows now whether it can be set
-        self._random, self.drawn = np.random.default_rng(), self._original
+        return _Range(low, high, relative, whole)
 
     def draw(self, seed: int | None) -> None:
         if seed is not None:
             self._random = np.random.default_rng([seed, zlib.crc32(self.attribute.path.encode())])
         value: np.ndarray
-        if self._whole:
-            value = self._random.integers(self._low, self._high, self._original.shape, endpoint=True)
+        low, high, relative, whole = self.range
+        if whole:
+            value = self._random.integers(low, high, self._original.shape, endpoint=True)
         else:
-            value = self._random.uniform(self._low, self._high, self._original.shape)
-        self.attribute.write(self._as_held(value * self._original if self._relative else value))
+            value = self._random.uniform(low, high, self._original.shape)
+        self.attribute.write(self._as_held(value * self._original if relative else value))
 
     def check(self) -> None:
         if not np.array_equal(self.attribute.read(), self.drawn):
@@ -177,7 +207,7 @@ class _Draw:
             )
 
     def memory(self) -> dict[str, Tree]:
-        value = np.array(self.attribute.read(), np.int64 if self._whole else np.float64)
+        value = np.array(self.attribute.read(), np.int64 if self.range.whole else np.float64)
         return {"value": value, "random": random_memory(self._random)}
 
     def recall(self, memory: dict[str, Tree]) -> None:
@@ -204,7 +234,7 @@ class _Draws(Hooks):
 
     def __init__(self, draws: list[_Draw], entry: str | None, is_due: bool) -> None:
         """Unless it `is_due`, it only shows the values that the simulator has."""
-        self._draws, self._derived = sorted(draws, key=lambda one: one.attribute.path), Derived()
+        self.draws, self._derived = sorted(draws, key=lambda one: one.attribute.path), Derived()
         self._entry, self._is_due = entry, is_due
         self._read()
 
@@ -228,31 +258,31 @@ class _Draws(Hooks):
 
     def before_reset(self, seed: int | None) -> None:
         if self._is_due:
-            for one in self._draws:
+            for one in self.draws:
                 one.draw(seed)
             self._derive()
 
     def _read(self) -> None:
-        for one in self._draws:
+        for one in self.draws:
             one.drawn = np.array(one.attribute.read())
-        self._by_path = {one.attribute.path: one.drawn if one.drawn.ndim else one.drawn.item() for one in self._draws}
-        self._vector = np.concatenate([one.drawn.ravel() for one in self._draws], dtype=np.float32)
+        self._by_path = {one.attribute.path: one.drawn if one.drawn.ndim else one.drawn.item() for one in self.draws}
+        self._vector = np.concatenate([one.drawn.ravel() for one in self.draws], dtype=np.float32)
 
     def _derive(self) -> None:
-        names = {one.attribute.path.rpartition(".")[2] for one in self._draws}
-        self._derived.refresh([holder for one in self._draws for holder in one.attribute.holders()], names)
+        names = {one.attribute.path.rpartition(".")[2] for one in self.draws}
+        self._derived.refresh([holder for one in self.draws for holder in one.attribute.holders()], names)
         self._read()
 
     def after_reset(self) -> None:
         if not self._is_due:
             self._read()
-        for one in self._draws:
+        for one in self.draws:
             one.check()
 
     def memory(self) -> dict[str, Tree]:
-        return {one.attribute.path: one.memory() for one in self._draws}
+        return {one.attribute.path: one.memory() for one in self.draws}
 
     def recall(self, memory: dict[str, Tree]) -> None:
-        for one in self._draws:
+        for one in self.draws:
             one.recall(memory[one.attribute.path])
         self._derive()

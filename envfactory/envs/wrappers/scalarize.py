@@ -1,6 +1,7 @@
 """One reward from a vector of objectives."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -17,6 +18,7 @@ class Scalarize(Wrapper, family="wrapper", name="scalarize"):
     weights: tuple[float, ...] = param("a weight for each part of the reward")
 
     alters_steps = True
+    live = ("weights",)
 
     def __post_init__(self) -> None:
         if not self.weights:
@@ -31,6 +33,11 @@ class Scalarize(Wrapper, family="wrapper", name="scalarize"):
         from envfactory.envs.wrappers._parallel import ParallelWeighed
 
         return ParallelWeighed(env, self.weigh)
+
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        if (shape := layer._weigh.__self__._vector.shape) != self._vector.shape:
+            raise ConfigError(self._misfit(shape))
+        return partial(setattr, layer, "_weigh", self.weigh)
 
     def _check(self, env: Any) -> None:
         """Before any step, if the env declares its reward as MO-Gymnasium's do."""

@@ -1,7 +1,8 @@
 """Wrappers that change how long a step or an episode lasts."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -27,6 +28,8 @@ class TimeLimit(Wrapper, family="wrapper", name="time_limit"):
 
     steps: int = param("the most steps in an episode", least=1)
 
+    live = ("steps",)
+
     def wrap(self, env: gym.Env, site: Site) -> Any:
         return gym.wrappers.TimeLimit(env, self.steps)
 
@@ -38,14 +41,24 @@ class TimeLimit(Wrapper, family="wrapper", name="time_limit"):
     def step_limit(self, inner: int | None) -> int | None:
         return shorter(inner, self.steps)
 
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        name = "_max_episode_steps" if isinstance(layer, gym.Env) else "_steps"
+        return partial(setattr, layer, name, self.steps)
+
 
 class Skipping(Wrapper):
     skip: int = param("simulator steps for each action", default=4, least=1)
 
     alters_steps = may_skip = True
+    live = ("skip",)
 
     def step_limit(self, inner: int | None) -> int | None:
         return limit_when_skipping(inner, self.skip)
+
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        if isinstance(layer, gym.Env):
+            self._check(layer)
+        return partial(setattr, layer, "_skip", self.skip)
 
     def refuse_double_skip(self, own_skip: Any) -> None:
         if self.skip > 1 and own_skip != 1:
@@ -62,7 +75,7 @@ class Skipping(Wrapper):
 class FrameSkip(Skipping, family="wrapper", name="frame_skip"):
     """Repeat each action and sum the rewards, stopping at the episode's end.
 
-    The entries of `info` that `rewards.add_info` pays for are summed too.
+    The entries of `info` that `rewards.add_info` pays for are summed too, and `metrics` cover every frame.
     """
 
     def wrap(self, env: gym.Env, site: Site) -> Any:
@@ -139,6 +152,12 @@ class StickyActions(Wrapper, family="wrapper", name="sticky_actions"):
     agents: tuple[str, ...] | None = param("globs for the agents whose actions stick", default=None)
 
     alters_steps = True
+    live = ("probability",)
+
+    def prepare(self, layer: Any) -> Callable[[], None]:
+        if isinstance(layer, gym.Env):
+            self.wrap(layer, Site())  # for its checks
+        return partial(setattr, layer, "_probability", self.probability)
 
     def refuse_double_stick(self, own_probability: float) -> None:
         if self.probability and own_probability:

@@ -31,4 +31,7 @@ def make_native(config: Config, maker: Maker, first: Any, plan: Plan) -> VectorE
         return env
     if config.backend == "native":
         return from_entry_point(config, maker)
-    return PooledEnv(plain_envpool(config, maker, first), config, first, first.observation_space)
+    pool = plain_envpool(config, maker, first)
+    env = PooledEnv(pool, config, first, first.observation_space)
+    env.limit_lies_in = None if "max_episode_steps" in config.env_kwargs else (pool, "_limit")
+    return env

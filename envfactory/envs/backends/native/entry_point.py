@@ -40,7 +40,10 @@ def from_entry_point(config: Config, maker: Maker) -> VectorEnv:
             f"autoreset is {config.autoreset}, but the native {spec.id} can only do {own.name.lower()}. "
             "Use that, or backend=sync."
         )
-    return Native(env, resets_partly="autoreset_mode" in takes or mode is AutoresetMode.DISABLED)
+    native = Native(env, resets_partly="autoreset_mode" in takes or mode is AutoresetMode.DISABLED)
+    if type(native.simulator).__name__ == "CartPoleVectorEnv" and "max_episode_steps" not in config.env_kwargs:
+        native.limit_lies_in = native.simulator, "max_episode_steps"  # which it is known to read in every step
+    return native
 
 
 class Native(OneSimulator, VectorWrapper):
