@@ -1,7 +1,7 @@
 """Any nest as one float32 vector."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from envfactory import limits
 from envfactory.arrays import HOST, Array, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.nest import nest_of
-from envfactory.spaces.structure import Space, bounds, box, describe, dotted, is_array, kind_name, paths_as_declared
+from envfactory.spaces.structure import Path, Space, bounds, box, describe, dotted, is_array, kind_name
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,12 @@ class Flattener:
 
     ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)
 
-    def __init__(self, space: Space, drop: Collection[object] = (), sort_keys: bool = True) -> None:
+    def __init__(self, space: Space, paths: Sequence[Path] | None = None) -> None:
+        """`paths` are the leaves to lay out, in order. Without them it is all, sorted."""
         self._nest = nest = nest_of(space)
         self._parts: list[_Part] = []
         self.width, places = 0, {path: place for place, path in enumerate(nest.paths)}
-        for path in nest.paths if sort_keys else paths_as_declared(space):
-            if path and path[0] in drop:
-                continue
+        for path in nest.paths if paths is None else paths:
             place, name = places[path], dotted(path) or "observation"
             if not is_array(leaf := nest.leaves[place]):
                 raise ConfigError(

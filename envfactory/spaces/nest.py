@@ -130,6 +130,8 @@ class _ArrayLeaf:
         return self._convert(values, (rows, *self._shape))
 
     def conform(self, library: Library, values: Tree, rows: int | None = None) -> Tree:
+        if rows is not None and not self._shape and tuple(values.shape) == (rows, 1):  # as trainers give a Discrete
+            values = values[:, 0]
         if not values.ndim or tuple(values.shape[1:]) != self._shape:
             raise DataError(
                 f"the {self._name} has shape {tuple(values.shape)}, but must be a batch of rows of {self._shape}"

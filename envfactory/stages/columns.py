@@ -43,10 +43,10 @@ class OnColumns(BuiltIn):
         return stops[-1]
 
     def as_leaves(self, matrix: Array, library: Library) -> list[Array]:
-        """The inverse of `as_matrix`."""
+        """The inverse of `as_matrix`. A vector stands for one row."""
         if len(self._shapes) == 1 == len(self._shapes[0]):
             return [matrix]
-        return [library.xp.reshape(matrix[:, own], (-1, *shape)) for own, shape in self._parts]
+        return [library.xp.reshape(matrix[..., own], (-1, *shape)) for own, shape in self._parts]
 
     def show_statistics(self, statistics: Moments) -> dict[str, Tree]:
         return {

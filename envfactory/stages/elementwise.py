@@ -10,6 +10,7 @@ from envfactory.errors import ConfigError
 from envfactory.spaces.affine import Affine, clipper
 from envfactory.spaces.structure import Space, box, is_float_box
 from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.images import Channels, channel_axis
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
 from envfactory.stages.selection import LeafMap, Leafwise, Selection
@@ -34,15 +35,30 @@ def _float_dtype(leaf: Space) -> str:
 
 
 class Scale(Leafwise, family="observation", name="scale"):
-    """Emit `factor * x + offset`. Whole numbers become float32."""
+    """Emit `factor * x + offset`. Whole numbers become float32.
 
-    factor: Numbers = param("multiplies each value; a list runs along the last axis", default=1.0)
+    A list runs along the last axis, or along an image's channels if it has their length and they come first.
+    """
+
+    factor: Numbers = param("multiplies each value", default=1.0)
     offset: Numbers = param("is added after that", default=0.0)
+    channels: Channels = param("where an image's channels are; null tells it from the shape", default=None)
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        factor, offset = along_last_axis("factor", self.factor, leaf), along_last_axis("offset", self.offset, leaf)
+        factor, offset = self._spread("factor", self.factor, leaf), self._spread("offset", self.offset, leaf)
         convert = Affine(_float_dtype(leaf), scale=factor, offset=offset)
         return convert.image(leaf), convert.apply
+
+    def _spread(self, name: str, numbers: Numbers, leaf: Space) -> np.ndarray:
+        if isinstance(numbers, tuple) and len(leaf.shape) >= 3:
+            fits_last_axis = len(numbers) == leaf.shape[-1] and not self.channels
+            if not fits_last_axis and channel_axis(leaf.shape, self.channels) == -3:
+                if len(numbers) != (size := leaf.shape[-3]):
+                    raise ConfigError(
+                        f"{name} has {len(numbers)} numbers for {size} channels. Give {size}, or just one."
+                    )
+                return np.reshape(numbers, (-1, 1, 1))
+        return along_last_axis(name, numbers, leaf)
 
 
 class Symlog(Leafwise, family="observation", name="symlog"):
@@ -94,7 +110,8 @@ class Noise(BuiltIn, family="observation", name="noise"):
 class Rescale(Leafwise, family="observation", name="rescale"):
     """Map the declared bounds onto `[low, high]`, as float32.
 
-    `low + (x - old_low) * (high - low) / (old_high - old_low)`, clipped. A dimension of zero width gives `low`.
+    `low + (x - old_low) * (high - low) / (old_high - old_low)`, clipped. An entry of zero width gives `low`, and one
+    that lacks a bound keeps its value.
     """
 
     low: float = param("where the lower bound goes", default=0.0)
@@ -107,11 +124,15 @@ class Rescale(Leafwise, family="observation", name="rescale"):
         with np.errstate(over="ignore"):
             width = leaf.high.astype(np.float64) - leaf.low.astype(np.float64)
         # Envs often write the largest float32 where they mean no bound.
-        if not (width < np.finfo(np.float32).max).all():
+        bounded = width < np.finfo(np.float32).max
+        if bounded.size and not bounded.any():
             raise ConfigError("needs finite bounds. Put a clip stage before it, or use mean_std.")
-        scale = np.divide(self.high - self.low, width, out=np.zeros_like(width), where=width > 0)
-        convert = Affine(np.float32, self.low, self.high, shift=leaf.low, scale=scale, offset=self.low)
-        return box(self.low, self.high, np.float32, leaf.shape), convert.apply
+        pick = partial(np.where, bounded)
+        scale = pick(np.divide(self.high - self.low, width, out=np.zeros_like(width), where=width > 0), 1)
+        held = pick(self.low, -np.inf), pick(self.high, np.inf)
+        convert = Affine(np.float32, *held, shift=pick(leaf.low, 0), scale=scale, offset=pick(self.low, 0))
+        ends = pick(np.float64(self.low), leaf.low), pick(np.float64(self.high), leaf.high)
+        return box(*ends, np.float32), convert.apply
 
 
 class Cast(Leafwise, family="observation", name="cast"):

@@ -8,11 +8,16 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory import limits
-from envfactory.arrays import Array, Library
+from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.structure import Space, box, rearranged
+from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import format_value, param
-from envfactory.stages.selection import LeafMap, Leafwise
+from envfactory.stages.rows import Rows
+from envfactory.stages.selection import LeafMap, Leafwise, Selection
+
+Channels = Literal["first", "last"] | None
+Shape = tuple[int, ...]
 
 _IMAGE_DTYPES = (np.uint8, np.float32, np.float64)
 _RED, _GREEN, _BLUE = 9798, 19235, 3735  # out of 2**15
@@ -33,48 +38,74 @@ def _check_height_and_width(shape: tuple[int, ...]) -> None:
         raise ConfigError(f"shape is {format_value(shape)}; give a height and a width, such as [84,84].")
 
 
-def _count_channels(leaf: Space) -> int:
-    height, _, channels = (*leaf.shape, 1)[:3]
-    if channels > max(height, 4):
-        raise ConfigError("its channels seem to come first. Put this stage before frame_stack and transpose.")
-    return channels
+def channel_axis(shape: tuple[int, ...], channels: Channels) -> int:
+    """-3 or -1, for a shape of three axes or more. Any axes before the last three are those of a stack."""
+    first, middle, last = shape[-3:]
+    if channels:
+        return -3 if channels == "first" else -1
+    if last <= 4 or _are_channels(last, first, middle):
+        return -1
+    if _are_channels(first, middle, last):
+        return -3
+    raise ConfigError(f"in {format_value(shape)}, the channels could come first or last. Set channels to one of them.")
 
 
-class Grayscale(Leafwise, family="observation", name="grayscale"):
+def _are_channels(size: int, height: int, width: int) -> bool:
+    """Being the shortest axis is not enough, since a small grid may have many channels."""
+    return size < min(height, width) and (size <= 3 or height == width or 3 * size <= min(height, width))
+
+
+class _OnImages(BuiltIn):
+    channels: Channels = param("where the channels are; null tells it from the shape, if that is plain", default=None)
+
+    def parted(self, leaf: Space) -> tuple[Shape, Shape, Shape]:
+        """The axes before the height, the height and the width, and the axes after."""
+        shape = leaf.shape
+        try:
+            height = len(shape) - (3 if len(shape) > 2 and channel_axis(shape, self.channels) == -1 else 2)
+        except ConfigError as error:
+            if not isinstance(self, Resize | Crop) or shape[-1] > shape[0]:
+                raise
+            self.objection, height = str(error), 0  # a file of release 0.1.0 means channels that come last
+        return shape[:height], shape[height : height + 2], shape[height + 2 :]
+
+
+class Grayscale(_OnImages, Leafwise, family="observation", name="grayscale"):
     """Turn RGB images to gray.
 
-    `0.299 R + 0.587 G + 0.114 B` over the last axis; for uint8, in OpenCV's 15-bit fixed point.
+    `0.299 R + 0.587 G + 0.114 B` over the channels; for uint8, in OpenCV's 15-bit fixed point.
     """
 
     keep_dim: bool = param("keep a channel axis of size 1", default=False)
 
-    needs = "a uint8 or float image of shape (height, width, 3)"
+    needs = "a uint8 or float image of shape (height, width, 3) or (3, height, width)"
 
     def accepts(self, leaf: Space) -> bool:
-        return _is_image(leaf) and len(leaf.shape) >= 3 and leaf.shape[-1] == 3
+        may_be_rgb = _is_image(leaf) and len(leaf.shape) >= 3 and 3 in (leaf.shape[-3], leaf.shape[-1])
+        return may_be_rgb and leaf.shape[channel_axis(leaf.shape, self.channels)] == 3
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        space, low, high = _blended(leaf, leaf.shape[:-1] + (1,) * self.keep_dim)
-        if leaf.dtype == np.uint8:
-            return space, partial(_gray_of_bytes, space.shape)
-        return space, partial(_gray_of_floats, space.shape, low, high, leaf.dtype.name)
+        axis, shape = channel_axis(leaf.shape, self.channels), list(leaf.shape)
+        shape[axis] = 1
+        if not self.keep_dim:
+            del shape[axis]
+        space, low, high = _blended(leaf, tuple(shape))
+        return space, partial(_gray, axis, space.shape, low, high, leaf.dtype.name)
 
 
-def _gray_of_bytes(shape: tuple[int, ...], library: Library, batch: Array) -> Array:
-    rgb = library.cast(batch, "int32")
-    gray = (rgb[..., 0] * _RED + rgb[..., 1] * _GREEN + rgb[..., 2] * _BLUE + 2**14) >> 15
-    return library.xp.reshape(library.cast(gray, "uint8"), (-1, *shape))
-
-
-def _gray_of_floats(
-    shape: tuple[int, ...], low: float, high: float, dtype: str, library: Library, batch: Array
+def _gray(
+    axis: int, shape: tuple[int, ...], low: float, high: float, dtype: str, library: Library, batch: Array
 ) -> Array:
-    rgb = library.cast(batch, "float64")
-    gray = library.xp.clip(0.299 * rgb[..., 0] + 0.587 * rgb[..., 1] + 0.114 * rgb[..., 2], low, high)
+    rgb = library.cast(batch, "int32" if dtype == "uint8" else "float64")
+    red, green, blue = [rgb[..., place] if axis == -1 else rgb[..., place, :, :] for place in range(3)]
+    if dtype == "uint8":
+        gray = (red * _RED + green * _GREEN + blue * _BLUE + 2**14) >> 15
+    else:
+        gray = library.xp.clip(0.299 * red + 0.587 * green + 0.114 * blue, low, high)
     return library.xp.reshape(library.cast(gray, dtype), (-1, *shape))
 
 
-class Resize(Leafwise, family="observation", name="resize"):
+class Resize(_OnImages, Leafwise, family="observation", name="resize"):
     """Resize images by area, as OpenCV's `INTER_AREA` does.
 
     Each new pixel is the mean of the old ones it covers, weighted by overlap.
@@ -82,7 +113,7 @@ class Resize(Leafwise, family="observation", name="resize"):
 
     shape: tuple[int, ...] = param("the new height and width", least=1)
 
-    needs = "a uint8 or float image of shape (height, width) or (height, width, channels)"
+    needs = "a uint8 or float image of shape (height, width), with or without an axis of channels"
 
     def __post_init__(self) -> None:
         _check_height_and_width(self.shape)
@@ -91,18 +122,19 @@ class Resize(Leafwise, family="observation", name="resize"):
         return _is_image(leaf) and len(leaf.shape) in (2, 3)
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        size = math.prod(self.shape) * _count_channels(leaf)
+        before, old, after = self.parted(leaf)
+        size = math.prod(before + self.shape + after)
         limits.check_observation_size(size, f"Choose a shape below {format_value(self.shape)}.")
-        resampler = _Resampler(leaf, self.shape)
+        resampler = _Resampler(leaf, old, self.shape, before, after)
         return resampler.space, resampler.apply
 
 
 class _Resampler:
     """Blends the lines of an image, and then the columns of the result."""
 
-    def __init__(self, leaf: Space, shape: tuple[int, ...]) -> None:
-        height, width, channels = (*leaf.shape, 1)[:3]
-        self.space, self._low, self._high = _blended(leaf, shape + leaf.shape[2:])
+    def __init__(self, leaf: Space, old: Shape, shape: Shape, before: Shape, after: Shape) -> None:
+        (height, width), channels = old, math.prod(after)  # channels that come first are images of their own
+        self.space, self._low, self._high = _blended(leaf, before + shape + after)
         self._lines, self._shape = (-1, height, width * channels), self.space.shape
         self._dtype, self._precision = leaf.dtype.name, np.result_type(leaf.dtype, np.float32).name
         self._rounding = 0.5 if leaf.dtype == np.uint8 else 0.0
@@ -146,13 +178,13 @@ def _taps(old: int, new: int, shrinks: bool) -> tuple[np.ndarray, np.ndarray]:
     return source.clip(0, old - 1), weights
 
 
-class Crop(Leafwise, family="observation", name="crop"):
+class Crop(_OnImages, Leafwise, family="observation", name="crop"):
     """Cut a rectangle out of each image."""
 
     shape: tuple[int, ...] = param("its height and width", least=1)
     corner: Literal["center"] | tuple[int, ...] = param("its `[top, left]`, or `center`", default="center", least=0)
 
-    needs = "an image of shape (height, width) or (height, width, channels)"
+    needs = "an image of shape (height, width), with or without an axis of channels"
 
     def __post_init__(self) -> None:
         _check_height_and_width(self.shape)
@@ -163,20 +195,62 @@ class Crop(Leafwise, family="observation", name="crop"):
         return isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3)
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        _count_channels(leaf)
-        spare = np.subtract(leaf.shape[:2], self.shape)
+        before, old, _ = self.parted(leaf)
+        spare = np.subtract(old, self.shape)
         corner = spare // 2 if self.corner == "center" else np.array(self.corner)
         if (corner > spare).any() or (spare < 0).any():
             raise ConfigError(
                 f"a rectangle of {format_value(self.shape)} at {format_value(self.corner)} does not fit in "
-                f"{format_value(leaf.shape[:2])}. Make shape smaller, or move corner."
+                f"{format_value(old)}. Make shape smaller, or move corner."
             )
         part = tuple(slice(start, start + size) for start, size in zip(corner.tolist(), self.shape, strict=True))
+        part = (slice(None),) * len(before) + part
         return rearranged(leaf, lambda bound: bound[part]), partial(_crop, (slice(None), *part, ...))
 
 
 def _crop(part: tuple[object, ...], library: Library, batch: Array) -> Array:
     return batch[part]
+
+
+class Shift(_OnImages, family="observation", name="shift"):
+    """Pad images with their edge and crop them at a random offset. Unless `when` says otherwise, only in training.
+
+    Each observation draws one offset, which holds for all its frames and images. In a nest, floats with two axes are
+    taken for an image only if `keys` names them.
+    """
+
+    pad: int = param("the most pixels by which an image moves, along each axis", default=4, least=0, most=2**20)
+
+    default_when = "training"
+    selects_keys = draws_random = True
+
+    def setup(self, space: Space, context: Context) -> Space:
+        def accepts(leaf: Space) -> bool:  # a matrix of floats among other entries is more often a stack of vectors
+            return _is_image(leaf) and len(leaf.shape) >= (
+                2 if leaf is space or context.keys or leaf.dtype == np.uint8 else 3
+            )
+
+        self.selection = Selection(space, context.keys, accepts, "a uint8 or float image, or a stack of them")
+        self._parts, moved = self.selection.each(self.parted), []
+        for leaf, (before, _, _) in zip(self.selection.leaves, self._parts, strict=True):
+            axes = len(before), len(before) + 1
+            low, high = leaf.low.min(axes, keepdims=True), leaf.high.max(axes, keepdims=True)
+            moved.append(box(low, high, leaf.dtype, leaf.shape))
+        return self.selection.space(moved)
+
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        xp, shifted = rows.xp, []
+        offsets = rows.library.cast(rows.uniform((2,)) * (2 * self.pad + 1), "int64") - self.pad
+        for batch, (before, sizes, after) in zip(self.selection.pick(values), self._parts, strict=True):
+            images = xp.reshape(batch, (-1, math.prod(before), *sizes, math.prod(after)))
+            for axis, size in enumerate(sizes):
+                sources = xp.clip(offsets[:, axis, None] + rows.constant(np.arange(size)), 0, size - 1)
+                sources = xp.reshape(sources, (-1, 1, 1, size, 1) if axis else (-1, 1, size, 1, 1))
+                if images.shape[0] is None:  # a graph, whose gather does not broadcast
+                    sources = xp.broadcast_arrays(sources, images)[0]
+                images = xp.take_along_axis(images, sources, axis=2 + axis)
+            shifted.append(xp.reshape(images, (-1, *before, *sizes, *after)))
+        return self.selection.replace(values, shifted), state
 
 
 class Transpose(Leafwise, family="observation", name="transpose"):

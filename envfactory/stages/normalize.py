@@ -8,15 +8,13 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory.arrays import Array, Arrays, Library, Mask, Tree
-from envfactory.compiler import trees
 from envfactory.errors import ConfigError
 from envfactory.spaces.structure import ACTION_MASK, Space, box
 from envfactory.stages.base import BuiltIn, Context
+from envfactory.stages.columns import Moments, OnColumns, as_matrix, merged_moments
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
 from envfactory.stages.selection import Selection
-
-Moments = dict[str, np.ndarray]
 
 REST = ".rest"  # in float32, each statistic has one of these beside it, for what its last bit could not hold
 _LARGEST = 1e150
@@ -31,18 +29,6 @@ def increased(statistics: Arrays, name: str, more: Array, less: Array = None) ->
         before, total = total, total + (term + rest)
         rest = (term + rest) - (total - before)
     return {name: total, name + REST: rest}
-
-
-def as_matrix(library: Library, batches: Sequence[Array]) -> Array:
-    """The leaves side by side, so that a row is counted whole or not at all."""
-    xp = library.xp
-    if len(batches) == 1 and batches[0].ndim == 2:
-        return batches[0]
-    sizes = [math.prod(batch.shape[1:]) for batch in batches]
-    matrices = [xp.reshape(batch, (-1, size)) for batch, size in zip(batches, sizes, strict=True) if size]
-    if len(matrices) == 1:
-        return matrices[0]
-    return xp.concat([library.cast(matrix, "float64") for matrix in matrices], axis=1)
 
 
 def is_finite(library: Library, values: Array) -> Array:
@@ -95,9 +81,12 @@ class Statistical(BuiltIn):
         return counted | increased(moments, "mean", move) | increased(moments, "var", spread, diluted)
 
     def deviation(self, moments: Arrays, library: Library) -> Array:
-        deviation = library.xp.sqrt(moments["var"] + self.epsilon)
+        deviation = self.widened(library.xp.sqrt(moments["var"] + self.epsilon), moments, library)
         if self.epsilon < _TINY_FLOAT:
             deviation = library.xp.where(deviation > 0, deviation, library.xp.ones_like(deviation))
+        return deviation
+
+    def widened(self, deviation: Array, moments: Arrays, library: Library) -> Array:
         return deviation
 
     def held(self, y: Array, library: Library) -> Array:
@@ -106,10 +95,7 @@ class Statistical(BuiltIn):
         return library.xp.clip(y, -self._clip, self._clip)
 
     def merge(self, one: Moments, other: Moments) -> Moments:
-        """Chan, Golub and LeVeque's pairwise update."""
-        count, gap = one["count"] + other["count"], other["mean"] - one["mean"]
-        old, new = one["count"] / count, other["count"] / count
-        return {"mean": one["mean"] + gap * new, "var": one["var"] * old + other["var"] * new + gap * gap * (old * new)}
+        return merged_moments(one, other)
 
     def subtract(self, whole: Moments, part: Moments) -> Moments:
         rest = self.merge(whole, part | {"count": -part["count"]})
@@ -123,11 +109,11 @@ _TINY_FLOAT = 1e-30  # above 0 even in float32
 _ZERO, _ONE, _TINY = np.array(0.0), np.array(1.0), np.array(_TINY_FLOAT)
 
 
-class MeanStd(Statistical, family="observation", name="mean_std"):
+class MeanStd(Statistical, OnColumns, family="observation", name="mean_std"):
     """Standardise with a running mean and variance.
 
-    Update the float64 population moments, then emit `(x - mean) / sqrt(var + epsilon)` as float32. Only Box
-    leaves are touched, and never an `action_mask`.
+    Update the float64 population moments, then emit `(x - mean) / (sqrt(var + epsilon) + std_offset)` as float32.
+    Only Box leaves are touched, and never an `action_mask`.
     """
 
     center: bool = param("subtract the mean", default=True)
@@ -139,18 +125,16 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         "`skip` leaves rows with a NaN or infinity out of the statistics, and emits 0 for those values",
         default="error",
     )
-
-    selects_keys = True
+    std_offset: float = param("added to the standard deviation; rsl_rl and FastTD3 use 0.01", default=0.0, least=0)
+    until: int | None = param(
+        "stop learning after the batch that brings the samples to this many; null never stops", default=None, least=1
+    )
 
     def setup(self, space: Space, context: Context) -> Space:
         if ACTION_MASK in (context.keys or ()):
             raise ConfigError(f"an {ACTION_MASK} must stay zeros and ones. Take it out of keys.")
-        self.selection = Selection(space, context.keys, _has_values, "a Box")
-        self._shapes = [leaf.shape for leaf in self.selection.leaves]
-        stops = np.cumsum([math.prod(shape) for shape in self._shapes]).tolist()
-        self._columns = list(zip([0, *stops], stops, strict=False))
-        self.open_moments(context, (stops[-1],), self.prior_count)
-        self._is_vector = self.selection.lone and len(space.shape) == 1
+        width = self.open_columns(Selection(space, context.keys, _has_values, "a Box"))
+        self.open_moments(context, (width,), self.prior_count)
         return self.selection.space(box(-self._clip, self._clip, np.float32, shape) for shape in self._shapes)
 
     def usable(self, values: Tree, rows: Rows) -> Array:
@@ -158,46 +142,35 @@ class MeanStd(Statistical, family="observation", name="mean_std"):
         return finite_rows(self.selection.pick(values), rows, fix)
 
     def update(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
-        return self.add(self._floats(values, rows.library), rows.present[:, None], statistics, rows.library)
+        present = rows.present
+        if self.until:  # half a sample less, since a count that holds the prior is rounded
+            present = present & (statistics["count"] < self.prior_count + self.until - 0.5)
+        x = _floats(as_matrix(rows.library, self.selection.pick(values)), rows.library)
+        return self.add(x, present[:, None], statistics, rows.library)
+
+    def widened(self, deviation: Array, moments: Arrays, library: Library) -> Array:
+        return deviation + self.std_offset if self.std_offset else deviation
 
     def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
-        library = rows.library
-        y = x = self._floats(values, library)
-        if self.center:
-            y = y - statistics["mean"]
-        if self.scale:
-            y = y * (library.constant(_ONE) / self.deviation(statistics, library))  # few divisions
-        y = self.held(y, library)
-        if self.nonfinite == "skip":
-            y = library.xp.where(is_finite(library, x), y, library.xp.zeros_like(y))
-        return self._unpack(values, library.xp.astype(y, library.xp.float32), library), state
+        """Leaf by leaf, so that in a graph an actor's entries don't depend on a critic's."""
+        library, xp, shown = rows.library, rows.xp, []
+        factor = library.constant(_ONE) / self.deviation(statistics, library)
+        means, factors = (self.as_leaves(columns, library) for columns in (statistics["mean"], factor))
+        for batch, mean, factor in zip(self.selection.pick(values), means, factors, strict=True):
+            y = x = _floats(batch, library)
+            if self.center:
+                y = y - mean
+            if self.scale:
+                y = y * factor  # few divisions
+            y = self.held(y, library)
+            if self.nonfinite == "skip":
+                y = xp.where(is_finite(library, x), y, xp.zeros_like(y))
+            shown.append(xp.astype(y, xp.float32))
+        return self.selection.replace(values, shown), state
 
-    def _floats(self, values: Tree, library: Library) -> Array:
-        x = as_matrix(library, self.selection.pick(values))
-        return x if x.dtype == library.xp.float32 else library.cast(x, "float64")  # float32 is widened as it is used
 
-    def _unpack(self, values: Tree, matrix: Array, library: Library) -> Tree:
-        if self._is_vector:
-            return matrix
-        parts = zip(self._columns, self._shapes, strict=True)
-        leaves = [library.xp.reshape(matrix[:, start:stop], (-1, *shape)) for (start, stop), shape in parts]
-        return self.selection.replace(values, leaves)
-
-    def show_statistics(self, statistics: Moments) -> dict[str, Tree]:
-        parts = list(zip(self._columns, self._shapes, strict=True))
-        return {
-            name: self.selection.alone(columns[start:stop].reshape(shape) for (start, stop), shape in parts)
-            for name, columns in statistics.items()
-        }
-
-    def read_statistics(self, shown: dict[str, Tree]) -> dict[str, Tree]:
-        flat = {}
-        for name, nest in shown.items():
-            found = [np.asarray(trees.at(nest, path), np.float64) for path in self.selection.paths]
-            if (shapes := [one.shape for one in found]) != self._shapes:
-                raise ValueError(f"{name} has the shapes {shapes}, where {self._shapes} are needed")
-            flat[name] = np.concatenate([one.ravel() for one in found])
-        return flat
+def _floats(x: Array, library: Library) -> Array:
+    return x if x.dtype == library.xp.float32 else library.cast(x, "float64")  # float32 is widened as it is used
 
 
 def _has_values(leaf: Space) -> bool:
@@ -213,9 +186,14 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
 
     gamma: float = param("the discount", default=0.99, least=0, most=1)
     prior_count: float = param("weight of a starting guess of mean 0 and variance 1", default=1e-4, least=0)
+    max_return: float | None = param(
+        "divide by at least the largest magnitude of `G` so far, over this; FastTD3 uses 10", default=None, least=1e-9
+    )
 
     def setup(self, space: Space, context: Context) -> Space:
         self.open_moments(context, (), self.prior_count)
+        if self.max_return:
+            self._prior["largest"] = np.array(0.0)
         return box(-self._clip, self._clip, np.float64, ())
 
     def initial_state(self) -> dict[str, np.ndarray]:
@@ -230,7 +208,23 @@ class NormalizeReward(Statistical, family="reward", name="normalize"):
         return is_finite(rows.library, values)
 
     def update(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> Arrays:
-        return self.add(state["discounted"] + values, rows.present, statistics, rows.library)
+        xp, returns = rows.xp, state["discounted"] + values
+        new = self.add(returns, rows.present, statistics, rows.library)
+        if self.max_return:
+            largest = xp.max(rows.library.zero_unless(rows.present, xp.abs(returns)))
+            new["largest"] = xp.maximum(statistics["largest"], largest)
+        return new
+
+    def merge(self, one: Moments, other: Moments) -> Moments:
+        largest = {"largest": np.maximum(one["largest"], other["largest"])} if self.max_return else {}
+        return super().merge(one, other) | largest
+
+    def subtract(self, whole: Moments, part: Moments) -> Moments:
+        """The whole's largest return stands for the rest's, since a maximum does not mind being counted twice."""
+        return whole | super().subtract(whole, part)
+
+    def widened(self, deviation: Array, moments: Arrays, library: Library) -> Array:
+        return library.xp.maximum(deviation, moments["largest"] / self.max_return) if self.max_return else deviation
 
     def forward(self, values: Array, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Array, Arrays]:
         scaled = self.held(values / self.deviation(statistics, rows.library), rows.library)

@@ -146,7 +146,7 @@ class HoldWithin(BuiltIn):
             found[place] = clip.apply(rows.library, found[place])
         return self._nest.join(found), state
 
-    def invert(self, values: Tree) -> Tree:
+    def invert(self, values: Tree, statistics: Arrays) -> Tree:
         return values
 
 

@@ -10,7 +10,18 @@ from gymnasium import spaces
 from envfactory.arrays import Array, Arrays, Library, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.flat import Flattener
-from envfactory.spaces.structure import Space, bounds, describe, dict_space, is_array, rearranged, with_bounds
+from envfactory.spaces.nest import nest_of
+from envfactory.spaces.structure import (
+    Path,
+    Space,
+    bounds,
+    describe,
+    dict_space,
+    is_array,
+    paths_as_declared,
+    rearranged,
+    with_bounds,
+)
 from envfactory.stages.base import BuiltIn, Context
 from envfactory.stages.params import format_value, param
 from envfactory.stages.rows import Rows
@@ -25,16 +36,29 @@ class Flatten(BuiltIn, family="observation", name="flatten"):
     """
 
     drop: tuple[str, ...] = param("Dict entries to leave out", default=())
-    key_order: Literal["sorted", "space"] = param("`space` gives Gymnasium's layout", default="sorted")
+    key_order: Literal["sorted", "space"] | tuple[str, ...] = param(
+        "`space` gives Gymnasium's layout, and a list of the Dict's keys gives that order", default="sorted"
+    )
 
     def setup(self, space: Space, context: Context) -> Space:
-        dropped = find_keys(space, self.drop, "drop") if self.drop else ()
-        self._flatten = Flattener(space, dropped, self.key_order == "sorted")
+        self._flatten = Flattener(space, self._paths(space))
         if not self._flatten.width:
             raise ConfigError(f"nothing is left of {describe(space)} with drop={format_value(self.drop)}. Drop less.")
         self.layout = tuple(self._flatten.layout)
         self.idle = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32
         return self._flatten.space
+
+    def _paths(self, space: Space) -> list[Path]:
+        dropped = find_keys(space, self.drop, "drop") if self.drop else ()
+        paths = paths_as_declared(space) if self.key_order == "space" else nest_of(space).paths
+        paths = [path for path in paths if not path or path[0] not in dropped]
+        if isinstance(self.key_order, str):
+            return paths
+        kept = list(dict.fromkeys(str(path[0]) for path in paths)) if isinstance(space, spaces.Dict) else []
+        if not kept or sorted(self.key_order) != sorted(kept):
+            listing = f", or list each of {format_value(kept)} once" if kept else "; a list is for a Dict's keys"
+            raise ConfigError(f"key_order is {format_value(self.key_order)}. Set it to sorted or space{listing}.")
+        return sorted(paths, key=lambda path: self.key_order.index(str(path[0])))
 
     def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
         return self._flatten.apply(rows.library, values), state
@@ -73,6 +97,22 @@ class Select(BuiltIn, family="observation", name="select"):
 
     def keeping_mask(self, path: str, other_keys: Sequence[str]) -> str:
         return "Keep action_mask in the selection"
+
+
+class Views(BuiltIn, family="observation", name="views"):
+    """Give a Dict with a copy of the observation under each name, so that later stages with `keys` treat them apart."""
+
+    names: tuple[str, ...] = param("the Dict's keys", default=("actor", "critic"))
+
+    def __post_init__(self) -> None:
+        if not self.names or len(set(self.names)) < len(self.names):
+            raise ConfigError(f"names is {format_value(self.names)}. Give one name or more, each once.")
+
+    def setup(self, space: Space, context: Context) -> Space:
+        return dict_space(dict.fromkeys(self.names, space))
+
+    def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
+        return dict.fromkeys(self.names, values), state
 
 
 class Reshape(Leafwise, family="observation", name="reshape"):

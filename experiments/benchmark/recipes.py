@@ -1,4 +1,4 @@
-"""What recorded data, the sim2real stack, `record` and a large report cost.
+"""What recorded data, the sim2real stack, `shift`, `record` and a large report cost.
 
 python -m experiments.benchmark.recipes
 """
@@ -10,10 +10,12 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 import envfactory
 from envfactory.envs.adapters import adapter_of
@@ -139,10 +141,26 @@ print([time.process_time(), int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/
 """
 
 
+def shifting(count=256, channels=9, size=84, pad=4):
+    """The peer's floats, their padding and its grid are made beforehand, and are not timed."""
+    frames = torch.randint(256, (count, channels, size, size), dtype=torch.uint8)
+    stacks = gym.spaces.Box(0, 255, (channels, size, size), np.uint8)
+    pipeline = envfactory.Pipeline.from_config({"filters": {"shift": {"pad": pad}}}, stacks, gym.spaces.Discrete(2))
+    padded = torch.nn.functional.pad(frames.float(), [pad] * 4, "replicate")
+    places = torch.cartesian_prod(torch.arange(size), torch.arange(size)).flip(1).reshape(size, size, 2)
+    grid = (2 * (places + torch.randint(2 * pad + 1, (count, 1, 1, 2))) + 1) / (size + 2 * pad) - 1
+    (ours := partial(pipeline.normalize, frames, training=True))()  # compiles
+    return in_rounds(ours, partial(torch.nn.functional.grid_sample, padded, grid, align_corners=False), 9)
+
+
 def measured_once():
     """Rows for the table of comparisons, of calls that are too slow for many rounds."""
     work = "`transform` of a million D4RL rows with next_observations, mean_std"
-    return [(cases.Case(work, "NumPy's (x - mean) / std", None, None), standardising(1_000_000))]
+    shifted = "`shift` of 256 stacks of 9 by 84 by 84, through `normalize`"
+    return [
+        (cases.Case(work, "NumPy's (x - mean) / std", None, None), standardising(1_000_000)),
+        (cases.Case(shifted, "torch's `grid_sample`", None, None), shifting()),
+    ]
 
 
 def scaling_rows():

@@ -32,13 +32,15 @@ PARAMETERS = {
     "rewards.add_info": {"weights": {"cost": 1}, "default": 0},
     "rewards.clip": {"limit": 1},
     "rewards.scale": {"factor": 2},
+    "actions.clip": {"low": -0.5, "high": 0.5},
     "actions.delay": {"steps": 1, "max_steps": 3},
     "actions.discretize": {"bins": 5},
     "actions.scale": {"factor": 2},
     "actions.smooth": {"rate": 0.5},
+    "actions.take": {"indices": [5, 4, 3, 2, 1, 0]},
 }
 IMAGE = spaces.Box(0, 255, (2, 3, 3), np.uint8)
-SPACES = dict.fromkeys(("crop", "grayscale", "rescale", "resize", "transpose"), IMAGE) | {"select": NESTED}
+SPACES = dict.fromkeys(("crop", "grayscale", "rescale", "resize", "shift", "transpose"), IMAGE) | {"select": NESTED}
 FOR_AGENTS = "agent_id", "pad", "team"
 
 
@@ -68,7 +70,10 @@ class RunningMaxInPython(RunningMax):
 def stepping(name, config):
     if name in FOR_AGENTS:
         return cases.parallel(envfactory.wrap(IdleAgents(), config))
-    return cases.single(envfactory.wrap(Idle(SPACES.get(name)), config))
+    env = envfactory.wrap(Idle(SPACES.get(name)), config)
+    if name == "standardize" and config:
+        env.pipeline.fit({"observations": np.zeros((6, 17)), "actions": np.eye(6)})
+    return cases.single(env)
 
 
 def configs():

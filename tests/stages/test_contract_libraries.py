@@ -8,7 +8,7 @@ import pytest
 import tree
 from gymnasium import spaces
 from onnx_graph import Graph
-from stage_examples import FOR_AGENTS_ONLY, STAGES, examples
+from stage_examples import FOR_AGENTS_ONLY, STAGES, examples, fitted
 from tapes import VECTOR, draw
 from tools import assert_same
 
@@ -28,7 +28,7 @@ def pipelines(family, name, **settings):
     def build(space, actions, stacks):
         stacks = {"seed": 0} | settings | stacks
         if name not in FOR_AGENTS_ONLY:
-            return Pipeline.from_config(stacks, space, actions)
+            return fitted(Pipeline.from_config(stacks, space, actions))
         wide = spaces.Box(-1, 1, (5,))
         seen = {"other": wide if name == "pad" and space is VECTOR else space, "one": space}
         acts = {"other": wide if isinstance(actions, spaces.Box) else spaces.Discrete(5), "one": actions}
