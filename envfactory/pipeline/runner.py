@@ -160,7 +160,7 @@ class Runner:
             own, row = part.agents.index(agent), whole.agents.index(agent)
             on_restart = whole.on_restart and partial(whole.on_restart, start=row)  # type: ignore[call-arg]
             watching: Any = {"taps": whole.taps, "on_restart": on_restart} if learns else {"learn": False}
-            lineup = Lineup(whole.plan, {part.group: [agent]}, **watching)
+            lineup = Lineup(whole.plan, {part.group: [agent]}, metrics=whole.metrics, **watching)
             state = {EPISODES: trees.mapped(lambda x: x[row : row + 1], self.state[EPISODES])}
             for key, arrays in self.own_state().items():
                 if key.startswith(part.prefix) and key not in (EPISODES, ADAPTER):

@@ -56,7 +56,8 @@ def atari_rules(config: Config, maker: Maker, first: Any) -> AtariRules:
     arguments = spec.kwargs | maker.arguments
     by_type = _wrappers(config, maker)
     if maker.summed:
-        raise refusal(config, "rewards.add_info", "It gives the info of a skip's last frame only.")
+        what = "rewards.add_info" if maker.summed.summed else "metrics"
+        raise refusal(config, what, "It gives the info of a skip's last frame only.")
     for name, value in arguments.items():
         if name not in _KNOWN_ARGUMENTS or value == "ram" or (name == "frameskip" and not isinstance(value, int)):
             raise refusal(config, f"env_kwargs.{name}={value}", "It has no such setting.")
