@@ -24,7 +24,7 @@ def execute(options: argparse.Namespace) -> Output:
                 policy = _run_policy(source.absolute(), agent, Path(scratch, "policy.onnx"))
             except ConfigError as error:
                 notes.append(f"There is no controller.onnx: {error}")
-        written = pipeline.export(options.folder, policy)
+        written = pipeline.export(options.folder, policy, float32=options.float32)
     if wrappers := [spec.path for spec in pipeline._plan.wrappers_left_to_caller]:
         notes.append(f"The graphs take what comes out of {', '.join(wrappers)}, so the caller must do the same.")
     return Output({"files": list(map(str, written)), "notes": notes}, [f"wrote {path}" for path in written] + notes)

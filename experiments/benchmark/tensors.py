@@ -138,9 +138,9 @@ def onnx_rows():
         options.intra_op_num_threads = 1
         with tempfile.TemporaryDirectory() as folder:
             session = onnxruntime.InferenceSession(str(env.pipeline.export(folder)[0]), options)
-        state = {f"state.{key.removeprefix('rows/')}": array for key, array in env.pipeline.state_dict().items()}
-        given = state | {"observation": raw[None], "first": np.zeros(1, bool)}
-        feed = {one.name: given[one.name] for one in session.get_inputs()}
+        kinds = {one.name: one.type[len("tensor(") : -1].replace("float", "float32") for one in session.get_inputs()}
+        feed = {one.name: np.zeros((1, *one.shape[1:]), kinds[one.name]) for one in session.get_inputs()}
+        feed |= {"observation": raw[None], "state.episode.started": np.ones(1, bool)}
         env.pipeline.reset(raw)
         steps = (lambda: session.run(None, feed)), (lambda: env.pipeline.step(raw))  # noqa: B023 (called at once)
         found.append([f"`{name}`", *(f"{1e6 * seconds_each(step, calls_in(step, 1)):,.0f}" for step in steps)])

@@ -26,7 +26,8 @@ class Controller:
             if name in self.inputs:  # a graph leaves out what it has no use for
                 self.inputs[name][0] = value
         results = dict(zip(self.outputs, self.session.run(None, self.inputs), strict=True))
-        action = results.pop("action")[0]
+        # Where a sensor or the policy gave a NaN, `valid` is false, and the action is the last good one.
+        action, self.valid = results.pop("action")[0], results.pop("valid")[0]
         self.inputs |= {name.removeprefix("next_"): value for name, value in results.items()}
         return action
 

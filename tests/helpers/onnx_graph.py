@@ -23,9 +23,19 @@ class Graph:
         return {"float": "float32", "double": "float64"}.get(kind, kind)
 
     def __call__(self, **given):
-        """Returns the outputs other than the state, in order."""
+        """Returns the outputs other than the state and `valid`, in order."""
+        given = tree.traverse(lambda x: np.array(x) if isinstance(x, list) else None, given)
         leaves = {".".join(map(str, path)): leaf for path, leaf in tree.flatten_with_path(given)} | self.state
         feed = {name: np.asarray(leaves[name], self.dtype(name)) for name in self.inputs}
         found = dict(zip(self.outputs, self.session.run(None, feed), strict=True))
         self.state = {name: found.pop(f"next_{name}") for name in self.state}
+        self.valid = found.pop("valid", None)  # which version 1 of the format lacks
         return list(found.values())
+
+
+def kinds_inside(path):
+    """The element types of all values but the graph's own inputs and outputs."""
+    import onnx
+
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True).graph
+    return {one.type.tensor_type.elem_type for one in graph.value_info} | {one.data_type for one in graph.initializer}

@@ -22,8 +22,8 @@ BRIEFLY = ["steps=300", "evaluation={episodes:1,times:1,max_steps:9}"]
 
 
 def write_policy(inputs, outputs, rows="n", kind=TensorProto.FLOAT):
-    """It gives the tanh of its first input, flattened."""
-    nodes = [helper.make_node("Flatten", [next(iter(inputs))], ["flat"])]
+    """It gives the tanh of the sum of its inputs, flattened."""
+    nodes = [helper.make_node("Sum", list(inputs), ["sum"]), helper.make_node("Flatten", ["sum"], ["flat"])]
     nodes += [helper.make_node("Tanh", ["flat"], [name]) for name in outputs]
     ports = [[helper.make_tensor_value_info(k, kind, [rows, *v]) for k, v in x.items()] for x in (inputs, outputs)]
     opsets = [helper.make_opsetid("", 15)]
@@ -54,7 +54,7 @@ def test_nests_are_matched_by_name_and_unused_inputs_are_left_out():
     pipeline = Pipeline.from_config({}, space, spaces.Dict(left=VECTOR, right=VECTOR))
     pipeline.export("out", write_policy({"observation.arm.1": [2], "arm.0": [2]}, {"left": [2], "action.right": [2]}))
     assert list(Graph("out/observation.onnx").inputs) == ["observation.arm.0", "observation.arm.1"]
-    assert Graph("out/controller.onnx").outputs == ["action.left", "action.right"]
+    assert Graph("out/controller.onnx").outputs[:2] == ["action.left", "action.right"]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_nests_are_matched_by_name_and_unused_inputs_are_left_out():
         ({"x": [3]}, {"y": [3]}, FORCE, r"input is x \(float32\[free, 3\]\), but each row shows float32\[2\]"),
         ({"x": [2]}, {"y": [2]}, spaces.Box(0, 1, (3,)), r"output is y .* acts in float32\[3\]"),
         ({"x": [2]}, {"y": [2]}, spaces.Discrete(2), "argmax"),
-        ({"x": [2], "hidden": [8]}, {"y": [2]}, FORCE, r"hidden .* gives only observation\. If it is recurrent"),
+        ({"x": [2], "hidden": [2]}, {"y": [2]}, FORCE, r"hidden .* gives only observation\. If it is recurrent"),
     ],
 )
 def test_a_policy_that_does_not_fit_is_refused(inputs, outputs, actions, message):
@@ -142,7 +142,7 @@ def test_an_export_evaluates_and_says_what_is_left_to_the_caller(cli):
     graph = Graph("out/observation.onnx")
     assert graph(observation=np.float32([[1, 0, 2]]))[0].tolist() == [[1, 0, 2]]
     facts = graph.session.get_modelmeta().custom_metadata_map
-    assert (facts["format"], facts["version"], json.loads(facts["stacks"])) == ("envfactory.onnx", "1", {})
+    assert (facts["format"], facts["version"], json.loads(facts["stacks"])) == ("envfactory.onnx", "2", {})
     assert list(json.loads(facts["wrappers"])) == ["frame_skip"]
     assert json.loads(facts["spaces"])["action"] == "float32[1] in [-2, 2]"
 
@@ -175,7 +175,7 @@ def test_a_run_is_exported_with_its_policy(cli, config):
         seen = envfactory.spaces.batch([run.pipeline.reset(raw)])
         mask = seen["action_mask"] if agent else None
         expected = run.pipeline.action(run.learner.act(envfactory.Turn(agent, seen, np.ones(1, bool), mask))[0])
-    [action] = Graph("out/controller.onnx")(observation=envfactory.spaces.batch([raw]))
+    [action] = Graph("out/controller.onnx")(observation=envfactory.spaces.batch([raw]), first=[True])
     np.testing.assert_allclose(action[0], expected, atol=1e-6)
 
 

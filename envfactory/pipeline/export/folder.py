@@ -13,12 +13,13 @@ from envfactory.files import write_atomically
 from envfactory.pipeline.export import graphs
 from envfactory.pipeline.export.check import check
 from envfactory.pipeline.export.policy import Policy
+from envfactory.pipeline.export.rewrite import portable
 from envfactory.pipeline.file import plain
 from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.plan import STATE, Group, Plan, require_samples
 from envfactory.spaces.structure import describe
 
-FORMAT, VERSION = "envfactory.onnx", 1
+FORMAT, VERSION = "envfactory.onnx", 2
 _SAMPLED_ROWS = 3
 _OPTIONAL = ("action.onnx", "controller.onnx", "state_filters.onnx")
 
@@ -27,9 +28,9 @@ def export(
     plan: Plan, group: Group, agent: Hashable, folder: Path, policy: Path | None, float32: bool = False
 ) -> list[Path]:
     """Nothing is written until every graph has been checked."""
-    models = _models(plan, group, agent, policy)
+    models = _models(plan, group, agent, policy, float32)
     if plan.state and group is not plan.state:
-        models["state_filters.onnx"] = _models(plan, plan.state, STATE, None)["observation.onnx"]
+        models["state_filters.onnx"] = _models(plan, plan.state, STATE, None, float32)["observation.onnx"]
     for name, model in models.items():
         write_atomically(folder / name, model.SerializeToString())
     for name in _OPTIONAL:
@@ -39,22 +40,28 @@ def export(
     return [folder / name for name in models]
 
 
-def _models(plan: Plan, group: Group, agent: Hashable, policy_path: Path | None) -> dict[str, onnx.ModelProto]:
+def _models(
+    plan: Plan, group: Group, agent: Hashable, policy_path: Path | None, float32: bool
+) -> dict[str, onnx.ModelProto]:
     running = [bound for bound in (*group.observations, *group.actions) if bound.spec.runs(evaluation=True)]
     lineup = partial(Lineup, plan, {group: [agent]}, learn=False, only=running)
     require_samples(running, "export", "Train first, or load a saved pipeline.")
-    models = {"observation.onnx": graphs.observation_graph(one_row := lineup())}
+    models = {"observation.onnx": portable(graphs.observation_graph(one_row := lineup()), float32)}
     if group is not plan.state:
-        models["action.onnx"] = graphs.action_graph(one_row)
+        models["action.onnx"] = portable(graphs.action_graph(one_row), float32)
+    facts = _metadata(plan, group, agent)
     for name, model in models.items():
-        check(name, model, lineup(_SAMPLED_ROWS))
+        check(name, model, lineup(_SAMPLED_ROWS), float32)
+        onnx.helper.set_model_props(model, facts)
     if policy_path:
         with located(f"the policy {policy_path}"):
             policy = Policy(policy_path, one_row.parts[0])
-            models["controller.onnx"] = graphs.controller_graph(one_row, policy, policy.fixed_rows)
-            check("controller.onnx", models["controller.onnx"], lineup(policy.fixed_rows or _SAMPLED_ROWS), policy)
-    for model in models.values():
-        onnx.helper.set_model_props(model, _metadata(plan, group, agent))
+            model = portable(graphs.controller_graph(one_row, policy, policy.fixed_rows), float32)
+            check("controller.onnx", model, lineup(policy.fixed_rows or _SAMPLED_ROWS), float32, policy)
+        own = {"policy." * (one.key in facts) + one.key: one.value for one in policy.model.metadata_props}
+        onnx.helper.set_model_props(model, own | facts)
+        model.doc_string, model.model_version = policy.model.doc_string, policy.model.model_version
+        models["controller.onnx"] = model
     return models
 
 
