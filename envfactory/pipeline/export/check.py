@@ -53,7 +53,7 @@ def _compare(model: onnx.ModelProto, live: Lineup, float32: bool, policy: Policy
     session, runner, part, count = session_of(model), Runner(live), live.parts[0], live.count
     runner.seed(range(count))  # so that an export passes or fails every time
     ports, given = [Port(one) for one in model.graph.input], [one.name for one in model.graph.output]
-    state = {port.name: np.zeros((count, *port.shape[1:]), port.dtype) for port in ports}
+    state = {port.name: np.zeros((count, *(size or 0 for size in port.shape[1:])), port.dtype) for port in ports}
     random, observe = np.random.default_rng(0), _sampler(part.raw_observations, count)
     choose, play = _sampler(part.actions, count), policy and _playing(policy, part.actions, count)
     last, valid = choose(), np.zeros(count, bool)

@@ -33,7 +33,7 @@ def needed_for(graph: onnx.GraphProto, outputs: Iterable[str], fed_from: Mapping
 def keep_only(graph: onnx.GraphProto, needed: set[str]) -> None:
     for values in (graph.input, graph.output, graph.initializer, graph.value_info, graph.node):
         for place in reversed(range(len(values))):
-            if not needed.intersection(values[place].output if values is graph.node else [values[place].name]):
+            if not needed.intersection(getattr(values[place], "output", [values[place].name])):
                 del values[place]
 
 
@@ -119,7 +119,7 @@ def _without_bytes(model: onnx.ModelProto) -> onnx.ModelProto:
             and kinds.get(source) != TensorProto.BOOL
         ):
             node.output[0], size = f"{result}/unwrapped", f"{result}/size"
-            graph.initializer.append(numpy_helper.from_array(np.int32(256), size))
+            graph.initializer.append(numpy_helper.from_array(np.array(256, np.int32), size))
             nodes.append(helper.make_node("Mod", [node.output[0], size], [wide.get(result, result)]))
     for node in (node for one in _graphs(graph) for node in one.node):
         node.input[:], node.output[:] = (
