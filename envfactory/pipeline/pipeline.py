@@ -22,7 +22,7 @@ from envfactory.pipeline.hand import ByHand
 from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.outline import Outline, fingerprint, outline
 from envfactory.pipeline.plan import SOLE_AGENT, STATE, Blueprint, BoundStage, Group, Plan
-from envfactory.pipeline.recorded.dataset import Dataset, refuse_unmatched_wrappers
+from envfactory.pipeline.recorded.dataset import Dataset, chunk_to_apply
 from envfactory.pipeline.recorded.layouts import is_episode
 from envfactory.pipeline.recorded.replay import Replay
 from envfactory.pipeline.recorded.transitions import Draws, run_transitions, sampling
@@ -347,7 +347,7 @@ class Pipeline:
         """Recorded steps as the policy would have seen them, in the layout that they came in. No state changes.
 
         Args:
-            episode: One episode, flat arrays of many, or dicts of either by agent. Given an iterable of those, it
+            episode: One episode, a table of many, or dicts of either by agent. Given an iterable of those, it
                 returns an iterator that holds one at a time.
             wrapped: The data was recorded with this pipeline's wrappers on.
             before: For a piece of an episode, the steps that led up to it, in the same layout.
@@ -364,7 +364,7 @@ class Pipeline:
         return (dataset.run(one) for one in episode)
 
     def fit(self, episodes: object, *, wrapped: bool = False) -> None:
-        """Add recorded steps to the statistics, even while frozen.
+        """Add recorded steps to the statistics, even while frozen. Only this teaches `actions.standardize`.
 
         Args:
             episodes: Anything that `transform` takes.
@@ -490,11 +490,12 @@ class Pipeline:
         return runners
 
     def _dataset(self, learn: bool, wrapped: bool) -> Dataset:
-        if not wrapped:
-            refuse_unmatched_wrappers(self._plan)
+        chunk = None if wrapped else chunk_to_apply(self._plan)
         agents = [agent for group in self._groups for agent in group.agents if agent is not SOLE_AGENT]
         return Dataset(
-            lambda agent: (self if agent is SOLE_AGENT else self[agent])._replay(learn), self._only_agent or agents
+            lambda agent: (self if agent is SOLE_AGENT else self[agent])._replay(learn),
+            self._only_agent or agents,
+            chunk,
         )
 
     def _replay(self, learn: bool, training: bool | None = None) -> Replay:

@@ -9,25 +9,41 @@ from envfactory.arrays import Tree
 from envfactory.errors import ConfigError, DataError
 from envfactory.pipeline.plan import SOLE_AGENT, Plan, require_samples
 from envfactory.pipeline.recorded import layouts
-from envfactory.pipeline.recorded.layouts import ACTIONS, NEXT, OBSERVATIONS, REWARDS, Fields, Steps
+from envfactory.pipeline.recorded.chunks import Chunks, repeated_actions
+from envfactory.pipeline.recorded.layouts import Steps
+from envfactory.pipeline.recorded.names import (
+    ACTIONS,
+    END_FLAGS,
+    EPISODE_FLAGS,
+    NEXT,
+    OBSERVATIONS,
+    REWARDS,
+    Fields,
+    Names,
+    spelling,
+)
+from envfactory.pipeline.recorded.order import check_order
 from envfactory.pipeline.recorded.replay import Replay, reward_together
+from envfactory.stages.spec import Spec
 
 _FIT_FIRST = "Call fit(episodes), or load a saved pipeline."
 
 
-def refuse_unmatched_wrappers(plan: Plan) -> None:
-    if altering := [spec.path for spec in plan.wrappers_left_to_caller]:
+def chunk_to_apply(plan: Plan) -> Spec | None:
+    """For data that was recorded with no wrappers. Any other that changes the steps is refused."""
+    if altering := [spec.path for spec in plan.wrappers_left_to_caller if spec is not plan.chunk]:
         raise ConfigError(
             f"the dynamics were changed by {', '.join(altering)}, which can't be applied to recorded steps. "
             "If the data was recorded with those wrappers on, pass wrapped=True."
         )
+    return plan.chunk
 
 
 class Dataset:
     """Runs the parts of a dataset. `replay_of` gives an agent's replay, and for `SOLE_AGENT` the pipeline's own."""
 
-    def __init__(self, replay_of: Callable[[Any], Replay], agents: Sequence[Hashable]) -> None:
-        self._replay_of, self._agents = replay_of, agents
+    def __init__(self, replay_of: Callable[[Any], Replay], agents: Sequence[Hashable], chunk: Spec | None) -> None:
+        self._replay_of, self._agents, self._chunk = replay_of, agents, chunk
 
     def run(self, data: Any, before: Any = None) -> Fields:
         """The data as the policy would have seen it, in the layout that it came in."""
@@ -35,57 +51,80 @@ class Dataset:
         parts, earlier = self._parts(fields), {} if before is None else self._parts(layouts.fields_of(before))
         if not earlier.keys() <= parts.keys():
             raise DataError("before must be laid out as the data is, and have no other agents")
-        pieces = [_Piece(self._replay_of(agent), part, earlier.get(agent)) for agent, part in parts.items()]
-        done = {agent: piece.observed() for agent, piece in zip(parts, pieces, strict=True)}
-        paid = {agent: piece for agent, piece in zip(parts, pieces, strict=True) if piece.steps.rewards is not None}
+        pieces = {
+            agent: _Piece(self._replay_of(agent), part, earlier.get(agent), self._chunk)
+            for agent, part in parts.items()
+        }
+        done = {agent: piece.observed() for agent, piece in pieces.items()}
+        paid = {agent: piece for agent, piece in pieces.items() if piece.steps.rewards is not None}
         rewards = reward_together([(piece.replay, piece.steps) for piece in paid.values()])
-        for (agent, piece), own in zip(paid.items(), rewards, strict=True):
-            done[agent][REWARDS] = own[piece.lead :]
+        for (agent, piece), column in zip(paid.items(), rewards, strict=True):
+            done[agent][REWARDS] = column[piece.own]
+        done = {agent: one.names.restored(done[agent], one.replay.part.observations) for agent, one in pieces.items()}
         if SOLE_AGENT in parts:
-            flags = [name for name in layouts.EPISODE_FLAGS if fields.get(name) is not None]
-            return fields | {name: np.array(fields[name], bool).reshape(-1) for name in flags} | done[SOLE_AGENT]
-        if OBSERVATIONS not in fields:
-            return {agent: parts[agent] | done[agent] for agent in parts}
-        keys = dict.fromkeys(key for own in done.values() for key in own)
-        return fields | {key: {agent: own[key] for agent, own in done.items() if key in own} for key in keys}
+            flags = [name for name in EPISODE_FLAGS if fields.get(name) is not None]
+            return done[SOLE_AGENT] | {name: np.array(done[SOLE_AGENT][name], bool).reshape(-1) for name in flags}
+        if not spelling(fields, OBSERVATIONS):
+            return done
+        new: Fields = {}
+        for agent, own in done.items():
+            for key in (key for key, values in own.items() if values is not parts[agent].get(key)):
+                new.setdefault(key, {})[agent] = own[key]
+        return fields | new
 
     def _parts(self, fields: Fields) -> dict[Any, Fields]:
         return layouts.by_agent(fields, self._agents) or {SOLE_AGENT: fields}
 
 
 class _Piece:
-    """One agent's steps with the policy's actions, after `lead` earlier steps that only fill the stages' histories."""
+    """One agent's steps with the policy's actions, after `lead` earlier steps that only fill the stages' histories.
 
-    def __init__(self, replay: Replay, fields: Fields, before: Fields | None) -> None:
-        self.replay, self._raw, self.lead = replay, replay.part.raw_observations, 0
-        self.steps = self._read(fields, "the data", gives_actions=not replay.learns)
+    Attributes:
+        own: Where the steps that were given stand among `steps`.
+    """
+
+    def __init__(self, replay: Replay, fields: Fields, before: Fields | None, chunk: Spec | None) -> None:
+        self.replay, self._raw, self.lead, self._chunk = replay, replay.part.raw_observations, 0, chunk
+        self.names, self._chunks = Names(fields, self._raw), None
+        self.steps = steps = self._read(self.names, "the data")
         if not replay.learns:
-            running = replay.stages(with_rewards=self.steps.rewards is not None)
-            require_samples(running, "transform", _FIT_FIRST)
-        if before is not None and self.steps.count:
-            self._put_after(self._read(before, "before", gives_actions=False))
+            running = replay.stages(with_rewards=steps.rewards is not None)
+            require_samples(running + (replay.fitted if steps.actions is not None else []), "transform", _FIT_FIRST)
+        elif replay.fitted and steps.actions is None:
+            raise DataError(f"{replay.fitted[0].path} is fitted to the {ACTIONS}, which the data lacks. Add them.")
+        elif replay.fitted and steps.count:
+            replay.fit(steps.actions, steps.count)
+        if before is not None and steps.count:
+            self._put_after(self._read(Names(before, self._raw), "before"))
+        self.own: slice | np.ndarray = slice(self.lead, None)
+        self._single, actions = steps, replay.part.actions
+        if chunk and steps.count:
+            self._chunks = Chunks(steps, chunk.params["size"])
+            self.steps = self._chunks.of(steps, self._raw, replay.part.raw_actions)
+            self.own = self._chunks.places[self.own]
+        if self.steps.actions is not None and (not replay.learns or replay.showing(ACTIONS)):
+            self.steps.actions = replay.invert(self.steps.actions) if steps.count else actions.zeros(0)
+        else:
+            self.steps.actions = None
 
-    def _read(self, fields: Fields, name: str, gives_actions: bool) -> Steps:
-        replay = self.replay
-        steps = layouts.read_steps(fields, self._raw, replay.raw_actions, replay.lineup.info_keys)
+    def _read(self, names: Names, name: str) -> Steps:
+        replay, fields, actions = self.replay, names.fields, self.replay.raw_actions
+        if self._chunk and actions and fields.get(ACTIONS) is not None:
+            fields = fields | {ACTIONS: repeated_actions(actions, fields[ACTIONS], self._chunk)}
+        steps = layouts.read_steps(fields, self._raw, actions, replay.lineup.info_keys)
         for key, values in ((ACTIONS, steps.actions), (REWARDS, steps.rewards)):
             if values is None and (needy := replay.showing(key)):
                 raise DataError(f"{needy[0]} shows the last of the {key}, which {name} lacks. Add them.")
-        wanted, fits = gives_actions or bool(replay.showing(ACTIONS)), replay.learns and replay.fitted
-        if fits and steps.actions is None:
-            raise DataError(f"{replay.fitted[0].path} is fitted to the {ACTIONS}, which {name} lacks. Add them.")
-        if steps.actions is None or not (wanted or fits):
-            steps.actions = None
-            return steps
-        if not replay.learns:
-            require_samples(replay.fitted, "transform", _FIT_FIRST)
-        steps.actions = (
-            replay.invert(steps.actions, steps.count, wanted) if steps.count else replay.part.actions.zeros(0)
-        )
+        needy = replay.needing_history(with_rewards=False) + ([self._chunk.path] if self._chunk else [])
+        check_order(steps, self._raw, needy[0] if needy else "an episode" if steps.has_last else None, names.are_ours)
         return steps
 
     def _put_after(self, earlier: Steps) -> None:
-        steps, raw, actions = self.steps, self._raw, self.replay.part.actions
+        steps, raw, actions = self.steps, self._raw, self.replay.part.raw_actions
+        shared = steps.numbers.keys() & earlier.numbers.keys()
+        seam = {key: np.append(earlier.numbers[key][-1:], steps.numbers[key][0]) for key in shared}
+        if layouts.ends_by_number(seam).any():
+            return
         kept = np.arange(np.flatnonzero(earlier.ends).max(initial=-1) + 1, earlier.count)  # of the same episode
         self.lead = lead = len(kept)
 
@@ -96,7 +135,8 @@ class _Piece:
         if steps.following is not None:
             steps.following = raw.concatenate([raw.take(steps.observations, slice(1, lead + 1)), steps.following])
         if steps.actions is not None:
-            theirs = actions.zeros(lead) if earlier.actions is None else actions.take(earlier.actions, kept)
+            unseen = actions.take(steps.actions, np.zeros(lead, int))  # no stage shows them, but they must be possible
+            theirs = unseen if earlier.actions is None else actions.take(earlier.actions, kept)
             steps.actions = actions.concatenate([theirs, steps.actions])
         if steps.rewards is not None:
             steps.rewards = joined(earlier.rewards, steps.rewards)
@@ -105,24 +145,36 @@ class _Piece:
 
     def observed(self) -> Fields:
         """Its observations, and its actions if it has them."""
-        steps, part, own = self.steps, self.replay.part, slice(self.lead, None)
-        seen = zip((OBSERVATIONS, NEXT), self._observe(), strict=True)
-        done = {key: part.observations.export(part.observations.take(x, own)) for key, x in seen if x is not None}
+        steps, part, own = self.steps, self.replay.part, self.own
+        seen, following = self._observe()
+        done = {OBSERVATIONS: part.observations.take(seen, own)}
+        if self._single.following is not None:
+            done[NEXT] = part.observations.take(following, own)
+        if self._chunks and self._single.has_last:  # as it is after the chunks from the episode's start
+            last = part.observations.take(following, steps.stops[:1])
+            done[OBSERVATIONS] = part.observations.concatenate([done[OBSERVATIONS], last])
+        done = {key: part.observations.export(values) for key, values in done.items()}
         if steps.actions is not None:
             done[ACTIONS] = part.actions.take(steps.actions, own)
+        return done | self._of_chunks(self._chunks) if self._chunks else done
+
+    def _of_chunks(self, chunks: Chunks) -> Fields:
+        """A flag is true for each chunk that has a step where it is."""
+        done, fields = {}, self.names.fields
+        for name in (name for name in END_FLAGS if fields.get(name) is not None):
+            done[name] = chunks.summed(np.append(np.zeros(self.lead), fields[name]))[self.lead :] > 0
+        if (actions := spelling(self.names.given, ACTIONS)) and self.replay.raw_actions:
+            done[f"{actions}_is_pad"] = chunks.is_pad[self.lead :]
         return done
 
     def _observe(self) -> tuple[Tree, Tree]:
         """The observations, and the following ones if there are any."""
         steps, replay, raw, shown = self.steps, self.replay, self._raw, self.replay.part.observations
-        starts, count = steps.starts, steps.count
-        stops = np.append(starts[1:], count)[:count] - 1  # each episode's last step
+        starts, stops, count = steps.starts, steps.stops, steps.count
         history = replay.needing_history(with_rewards=False)
         if steps.following is None:
             leading = np.delete(np.arange(count), stops) if history and not steps.has_last else slice(None)
             return self._run(steps.observations, starts, leading), None
-        if steps.has_last or history:
-            self._refuse_jumps(history[0] if history else "an episode")
         if steps.has_last:
             seen = self._run(steps.observations, starts, slice(None))
             return seen, shown.copy(shown.take(seen, slice(1, None)))
@@ -144,16 +196,3 @@ class _Piece:
         return self.replay.observe(
             observations, starts, actions, None if steps.rewards is None else steps.rewards[leading]
         )
-
-    def _refuse_jumps(self, who: str) -> None:
-        steps = self.steps
-        for now, following in zip(self._raw.split(steps.observations), self._raw.split(steps.following), strict=True):
-            later = now[1:]
-            earlier = following[: len(later)]
-            differs = ((later != earlier) & (later == later)).any(axis=tuple(range(1, later.ndim)))
-            if (jumps := differs & ~steps.ends[: len(later)]).any():
-                step = int(jumps.argmax()) - self.lead
-                raise DataError(
-                    f"{who} needs steps in order, but {NEXT}[{step}] is not {OBSERVATIONS}[{step + 1}], and no "
-                    "episode is said to end there. If one does, give timeouts that say so."
-                )

@@ -1,6 +1,7 @@
 """One agent's stages on recorded steps, one stage after another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from envfactory.errors import ConfigError, DataError, RowError
 from envfactory.pipeline.groups import BoundStage
 from envfactory.pipeline.lineup import Lineup, repeated
 from envfactory.pipeline.recorded.batches import Batches
-from envfactory.pipeline.recorded.layouts import ACTIONS, Steps
+from envfactory.pipeline.recorded.layouts import Steps
+from envfactory.pipeline.recorded.names import ACTIONS
 from envfactory.stages.rows import Rows
 
 
@@ -56,23 +58,39 @@ class Replay:
             values = self.batches[bound].run(values, starts, last if bound.stage.sees_last_step else None)
         return values if part.observing else part.observations.copy(part.observations.read(values, count))
 
-    def invert(self, actions: Tree, count: int, wanted: bool) -> Tree:
-        """Recorded actions, from the env's side to the policy's. If those aren't `wanted`, only as far as to learn."""
-        acting = self.part.acting
-        for bound in reversed(acting if wanted else acting[acting.index(self.fitted[0]) :]):
-            stage, key, statistics = bound.stage, bound.entry, bound.statistics
-            values = actions if key is None else actions[key]
-            try:
-                if statistics and self.learns and stage.learns_in_fit:
-                    rows = Rows(HOST, self.part.places.repeat(count), count, np.ones(count, bool))
-                    statistics.fit(values, repeated(stage.initial_state(), count), rows)
-                values = stage.invert(values, statistics.arrays(statistics.snapshot()[0], HOST) if statistics else {})
-            except ConfigError as error:
-                raise ConfigError(f"{bound.spec.path} {error}") from None
-            except RowError as error:
-                raise DataError(f"{bound.spec.path}: the action of step {error.entry} {error.problem}") from None
-            actions = values if key is None else actions | {key: values}
-        return self.part.actions.copy(actions) if wanted else None
+    def invert(self, actions: Tree) -> Tree:
+        """Recorded actions, from the env's side to the policy's."""
+        for bound in reversed(self.part.acting):
+            actions = _inverted(bound, actions)
+        return self.part.actions.copy(actions)
+
+    def fit(self, actions: Tree, count: int) -> None:
+        """Each stage that `learns_in_fit` learns from recorded actions as they reach it from the env."""
+        rows, acting = Rows(HOST, self.part.places.repeat(count), count, np.ones(count, bool)), self.part.acting
+        for bound in reversed(acting[acting.index(self.fitted[0]) :]):
+            if bound.statistics and bound.stage.learns_in_fit:
+                values = actions if bound.entry is None else actions[bound.entry]
+                with _naming(bound):
+                    bound.statistics.fit(values, repeated(bound.stage.initial_state(), count), rows)
+            actions = _inverted(bound, actions)
+
+
+def _inverted(bound: BoundStage, actions: Tree) -> Tree:
+    statistics = bound.statistics.arrays(bound.statistics.snapshot()[0], HOST) if bound.statistics else {}
+    with _naming(bound):
+        if (key := bound.entry) is None:
+            return bound.stage.invert(actions, statistics)
+        return actions | {key: bound.stage.invert(actions[key], statistics)}
+
+
+@contextmanager
+def _naming(bound: BoundStage) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{bound.spec.path} {error}") from None
+    except RowError as error:
+        raise DataError(f"{bound.spec.path}: the action of step {error.entry} {error.problem}") from None
 
 
 def reward_together(parts: Sequence[tuple[Replay, Steps]]) -> list[np.ndarray]:
