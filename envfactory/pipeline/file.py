@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from envfactory.errors import ConfigError, located
 from envfactory.files import refuse_newer, write_atomically
+from envfactory.pipeline import updates
 from envfactory.pipeline.groups import STATE, Blueprint, Group, group_agents, is_shared, statistics_key, with_statistics
 from envfactory.pipeline.outline import difference, outline
 from envfactory.pipeline.plan import Plan, require_samples
@@ -39,6 +40,7 @@ def save(plan: Plan, only_agent: Sequence[Any], file: File) -> None:
         ],
         "state_space": None if plan.state is None else encode(blueprint.state_space, arrays),
         "max_steps": blueprint.max_steps,
+        "updates": updates.stored(plan),
         "only_agent": list(only_agent),
         "versions": installed_versions(),
     }
@@ -76,6 +78,7 @@ class Stored:
     versions: dict[str, str]
     arrays: dict[str, np.ndarray]
     intact: bool  # false if it has a checksum that does not match
+    updates: dict[str, Any]  # which of the stacks' values came from `update`
 
     @property
     def targets(self) -> list[str]:
@@ -140,7 +143,9 @@ def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
             raise ConfigError(f"{bound.path}: {bound.stage.objection}")
     if restore:
         with located("restore"):
-            read(restore).fill(plan)
+            stored = read(restore)
+            updates.restore(plan, stored.updates, stored.blueprint.max_steps)
+            stored.fill(plan)
     if frozen:
         if not restore:
             raise ConfigError("frozen is true, but there are no statistics to apply. Set restore to a saved pipeline.")
@@ -179,7 +184,8 @@ def _read(location: Path, path: str) -> Stored:
         state_space = description["state_space"] and decode(description["state_space"], arrays)
         blueprint = Blueprint(stacks, agents, state_space, description["max_steps"])
         only_agent = [*map(_hashable, description["only_agent"])]
-        return Stored(path, blueprint, only_agent, description["versions"], arrays, intact)
+        changed = description.get("updates", {})
+        return Stored(path, blueprint, only_agent, description["versions"], arrays, intact, changed)
 
 
 def _hashable(agent: Any) -> Any:

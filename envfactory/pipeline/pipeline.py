@@ -219,7 +219,7 @@ class Pipeline:
         """
         with self._plan.lock:
             ours = checkpoint.take(fingerprint(self._outline), self._statistics, self._all_runners())
-        return ours | self._draws.saved() | checkpoint.take_wrappers(self._env())
+        return ours | self._draws.saved() | checkpoint.take_wrappers(self._env()) | checkpoint.take_updates(self._plan)
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Go on from a checkpoint, bit for bit. One of other stacks or another number of rows is refused.
@@ -232,7 +232,8 @@ class Pipeline:
         """
         runners, env = self._all_runners({key.rpartition("/")[0] for key in state}), self._env()
         rest = {key: array for key, array in state.items() if key != Draws.KEY}
-        checkpoint.put_back(rest, fingerprint(self._outline), self._statistics, runners, not self._plan.follows, env)
+        plan = self._plan
+        checkpoint.put_back(rest, fingerprint(self._outline), self._statistics, runners, not plan.follows, env, plan)
         self._draws.count = int(state.get(Draws.KEY, 0))
 
     def reset(self, obs: Tree, seed: int | None = None) -> Tree:
@@ -431,7 +432,7 @@ class Pipeline:
 
     @functools.cached_property
     def _outline(self) -> Outline:
-        return outline(self._plan.blueprint, self._only_agent)
+        return outline(self._plan.origin, self._only_agent)  # statistics hold across updates
 
     @property
     def _stages(self) -> list[BoundStage]:
