@@ -21,6 +21,7 @@ from envfactory.lab.learners import read_learner
 from envfactory.pipeline import file
 from envfactory.pipeline.plan import BoundStage, Group, Plan
 from envfactory.spaces.structure import describe, dotted
+from envfactory.stages.selection import HoldWithin
 from envfactory.stages.spec import STACKS, Spec
 
 
@@ -86,7 +87,7 @@ def _stage(spec: Spec) -> Facts:
 
 
 def _steps(steps: list[BoundStage], toward_env: bool = False) -> list[Facts]:
-    last_parts = {step.spec.path: step for step in steps}  # a stage may be set up in several
+    last_parts = {step.spec.path: step for step in steps if not isinstance(step.stage, HoldWithin)}  # of a stage
     return [
         _stage(step.spec) | {"space": describe(step.before if toward_env else step.after), "idle": step.stage.idle}
         for step in last_parts.values()

@@ -1,5 +1,6 @@
 """A pipeline as pure functions of its state, for any array library."""
 
+import dataclasses
 import sys
 import uuid
 from collections.abc import Hashable, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 from envfactory.arrays import Array, Arrays, Library, Tree, to_numpy
 from envfactory.compiler import trees
 from envfactory.errors import DataError
-from envfactory.pipeline import step
+from envfactory.pipeline import step, updates
 from envfactory.pipeline.lineup import ADDED, EPISODES, SKIPPED, STATISTICS, Lineup, State, seeds_from
 from envfactory.pipeline.plan import REWARDS
 from envfactory.spaces.nest import Nest
@@ -35,6 +36,7 @@ class Functional:
     """
 
     def __init__(self, one_row: Lineup) -> None:
+        one_row = dataclasses.replace(one_row, members=updates.as_they_are(one_row.members))  # a pure function stays
         self._one_row, self._plan, self._part = one_row, one_row.plan, one_row.parts[0]
         self._lineups: dict[Hashable, Lineup] = {}
 
