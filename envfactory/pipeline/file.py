@@ -136,9 +136,9 @@ class Stored:
         return ConfigError(f"{self.path} is for another pipeline: {differing}. Use the config it was saved with.")
 
 
-def start_statistics(plan: Plan, restore: str | None, frozen: bool) -> None:
-    """Apply a config's `restore` and `frozen` to a new plan."""
-    for bound in () if restore else plan.stages:  # a file must go on opening with the config that it was saved with
+def start_statistics(plan: Plan, restore: str | None, frozen: bool, is_stored: bool = False) -> None:
+    """Apply a config's `restore` and `frozen` to a new plan. One that `is_stored`, or restores, has worked before."""
+    for bound in () if restore or is_stored else plan.stages:  # what a release stored must go on opening
         if bound.stage.objection:
             raise ConfigError(f"{bound.path}: {bound.stage.objection}")
     if restore:
