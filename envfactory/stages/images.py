@@ -27,6 +27,10 @@ def _is_image(leaf: Space) -> bool:
     return isinstance(leaf, spaces.Box) and leaf.dtype in _IMAGE_DTYPES
 
 
+def _may_be_rgb(leaf: Space) -> bool:
+    return _is_image(leaf) and len(leaf.shape) >= 3 and 3 in (leaf.shape[-3], leaf.shape[-1])
+
+
 def _blended(leaf: spaces.Box, shape: tuple[int, ...]) -> tuple[spaces.Box, float, float]:
     """The space of weighted means of this leaf's elements, and its bounds."""
     low, high = float(leaf.low.min()), float(leaf.high.max())
@@ -80,9 +84,17 @@ class Grayscale(_OnImages, Leafwise, family="observation", name="grayscale"):
 
     needs = "a uint8 or float image of shape (height, width, 3) or (3, height, width)"
 
+    def setup(self, space: Space, context: Context) -> Space:
+        found = Selection(space, context.keys, _may_be_rgb, self.needs).leaves
+        if not self.channels and len({leaf.shape[-1] == 3 for leaf in found}) > 1:
+            self.channels = "last"  # as a file of release 0.1.0 means it
+            self.objection = (
+                "some entries have 3 channels first, and some last. Choose among them with keys or channels."
+            )
+        return super().setup(space, context)
+
     def accepts(self, leaf: Space) -> bool:
-        may_be_rgb = _is_image(leaf) and len(leaf.shape) >= 3 and 3 in (leaf.shape[-3], leaf.shape[-1])
-        return may_be_rgb and leaf.shape[channel_axis(leaf.shape, self.channels)] == 3
+        return _may_be_rgb(leaf) and leaf.shape[channel_axis(leaf.shape, self.channels)] == 3
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
         axis, shape = channel_axis(leaf.shape, self.channels), list(leaf.shape)

@@ -109,10 +109,11 @@ class Views(BuiltIn, family="observation", name="views"):
             raise ConfigError(f"names is {format_value(self.names)}. Give one name or more, each once.")
 
     def setup(self, space: Space, context: Context) -> Space:
+        self._nest = nest_of(space)
         return dict_space(dict.fromkeys(self.names, space))
 
     def forward(self, values: Tree, state: Arrays, statistics: Arrays, rows: Rows) -> tuple[Tree, Arrays]:
-        return dict.fromkeys(self.names, values), state
+        return {name: self._nest.map(rows.library.copy, values) for name in self.names}, state
 
 
 class Reshape(Leafwise, family="observation", name="reshape"):

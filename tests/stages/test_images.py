@@ -72,6 +72,17 @@ def test_a_file_that_says_nothing_of_such_a_shape_has_the_channels_last(monkeypa
     assert Pipeline.load("pipeline.safetensors").observation_space.shape == (2, 2, 10)
 
 
+def test_grayscale_asks_which_entries_are_colour_if_their_layouts_differ():
+    space = spaces.Dict(camera=images((8, 8, 3))[0], planes=images((3, 8, 8))[0])
+    with pytest.raises(ConfigError, match="with keys or channels"):
+        build({"grayscale": {}}, space)
+    for choice in {"keys": ["planes"]}, {"channels": "first"}:
+        assert [one.shape for one in build({"grayscale": choice}, space).observation_space.values()] == [
+            (8, 8, 3),
+            (8, 8),
+        ]
+
+
 def test_a_list_of_factors_must_fit_the_channels_or_the_last_axis():
     space, image = images((2, 5, 5))
     assert (build({"scale": {"factor": [0, 1, 2, 3, 4]}}, space).reset(image) == image * np.arange(5)).all()

@@ -77,7 +77,8 @@ def test_images_as_opencv_does_them(old, new, dtype):
 
 
 MANY_AGENTS = "board_game", "foraging", "mpe", "pistonball", "tag_entities"
-SINGLE_AGENT = [name for name in options("experiment") if name not in (*MANY_AGENTS, "dmc", "dmc_pixels")]
+DM_CONTROL = "dmc", "dmc_pixels", "drq", "tdmpc"
+SINGLE_AGENT = [name for name in options("experiment") if name not in (*MANY_AGENTS, *DM_CONTROL)]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -23,6 +23,14 @@ def test_views_share_no_memory(layout):
         assert (seen["actor"] == seen["critic"]).all() and not np.shares_memory(seen["actor"], seen["critic"])
 
 
+def test_views_of_tensors_share_no_memory():
+    with library("torch") as (convert, _):
+        f, raw = build(filters=["views"]).functional(), convert(np.ones((2, 1), np.float32))
+        seen = f.observe(f.init(2, like=raw), raw, raw[:, 0], raw[:, 0] > 0)[1]
+    seen["actor"] += 1
+    assert seen["critic"].tolist() == [[1], [1]]
+
+
 def test_views_of_a_nest_are_treated_apart():
     stages = {"views": {"names": ["flat", "whole"]}, "flatten": {"keys": ["flat"]}}
     seen = build(ENTRIES, filters=stages).reset({"a": [1], "b": {"y": [2], "z": [3]}, "c": 0})
