@@ -8,6 +8,7 @@ from envfactory.errors import ConfigError, DataError, WorkerError
 if TYPE_CHECKING:
     from envfactory import spaces
     from envfactory.config.load import load_config
+    from envfactory.envs.updating import update
     from envfactory.factory import make, make_eval, wrap
     from envfactory.interop import to_rllib, to_sb3
     from envfactory.interop.copies import copies
@@ -35,6 +36,7 @@ __all__ = [
     "sync",
     "to_rllib",
     "to_sb3",
+    "update",
     "wrap",
 ]
 
@@ -54,6 +56,7 @@ _HOMES = {
     "sync": "pipeline",
     "to_rllib": "interop",
     "to_sb3": "interop",
+    "update": "envs.updating",
     "wrap": "factory",
 }
 

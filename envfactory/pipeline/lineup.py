@@ -44,8 +44,7 @@ class _Tap(BuiltIn):
             return ()
 
         everyone = np.arange(len(rows.agents))
-        if rows.library.checks:
-            rows.library.call_python(show, values, rows.present)
+        rows.library.call_python(show, values, rows.present)
         return values, state
 
 
@@ -124,7 +123,7 @@ class Lineup:
     def running(self, group: Group, stack: str, start: int = 0) -> list[BoundStage]:
         stages, found = getattr(group, stack), []
         for place in range(start, len(stages) + 1):
-            if look := self.taps.get((group, stack, place)):
+            if self.library.checks and (look := self.taps.get((group, stack, place))):
                 found.append(BoundStage(Spec(stack, "tap", None, None, {}), _Tap(look=look), None, None))
             for bound in stages[place : place + 1]:
                 if not bound.stage.idle and (self.plan.runs(bound) if self.only is None else bound in self.only):

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from envfactory.arrays import Array
 from envfactory.config.settings import Config
-from envfactory.envs.adapters import wrapper_state
+from envfactory.envs.adapters import live, wrapper_state
 from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.adapters.opponents import share_stages
 from envfactory.envs.adapters.starts import Starts
@@ -56,9 +56,11 @@ class Adapter:
         self._recorder: Log | None = None
         if isinstance(config.record, str):
             self._record_to(Path(config.record)).go_on(restored=bool(config.restore))
+        live.attach(self)  # after the record has begun with the config as it was given
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        live.attach(self, is_new=False)
         if self.pipeline._env() is None:  # a shallow copy shares its original's
             self.pipeline._env = weakref.ref(self)
 

@@ -80,7 +80,9 @@ def test_stacked_has_the_numbers_of_dict(settings):
         (*theirs, given), (*ours, info) = dicts.step(actions), arrays.step(stack(actions))
         assert_same(ours, [stack(one) for one in theirs])
         assert ours[0] in arrays.observation_space
-        assert_same([info["acting"], info["done"], info["state"]], [stack(given["acting"]), given["done"], dicts.state()])
+        assert_same(
+            [info["acting"], info["done"], info["state"]], [stack(given["acting"]), given["done"], dicts.state()]
+        )
         assert_same(info["final_obs"], stack(given.get("final_obs", theirs[0])))
         assert_same(info["final_state"], given.get("final_state", dicts.state()))
         for place, agent in enumerate(AGENTS):
@@ -180,3 +182,23 @@ def test_unequal_spaces_need_pad():
 def test_a_setting_that_would_do_nothing_is_refused(overrides, cause):
     with pytest.raises(ConfigError, match=cause):
         envfactory.make(*overrides)
+
+
+@pytest.mark.trial
+@pytest.mark.parametrize("name", ["vmas/balance", "jaxmarl/MPE_simple_spread_v3"])
+@pytest.mark.parametrize("layout", ["dict", "stacked"])
+def test_games_on_a_device_have_the_numbers_of_the_host(name, layout, monkeypatch):
+    def play():
+        stages = "filters=mean_std", "state_filters=mean_std", "rewards.team.absent=true", "wrappers.time_limit.steps=2"
+        metrics = ["metrics={pos_rew:mean}"] * name.startswith("vmas")
+        env = envfactory.make(f"env={name}", "num_envs=3", f"agent_layout={layout}", *stages, *metrics)
+        env.action_space.seed(0)
+        return env, [env.reset(seed=0), *(env.step(env.action_space.sample()) for _ in range(3)), env.state()]
+
+    on_host = play()[1]
+    monkeypatch.setattr("envfactory.envs.adapters.in_batch.lies_on_host", lambda leaf: False)
+    env, on_device = play()
+    assert not env._runner.lineup.library.host and on_device[2][4]["done"].all()
+    tree.map_structure(
+        lambda x, y: np.testing.assert_allclose(np.asarray(x), np.asarray(y), 1e-3, 1e-3), on_device, on_host
+    )
