@@ -87,7 +87,7 @@ class Adapter:
         """These envs' games have just ended, with these infos. To leave such a game out would bias the scores."""
         if self._config.metrics and self._runner.lineup.library.any(flags := self._runner.run(step.unmeasured, games)):
             key = list(self._config.metrics)[flags.tolist().index(True)]
-            given = {str(name) for info in infos for name in info if not str(name).startswith("_")} - {
+            given = {str(name) for info in infos for name in info if not str(name).startswith(("_", "final_"))} - {
                 key,
                 self._episode_key,
             }

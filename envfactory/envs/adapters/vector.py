@@ -132,18 +132,18 @@ class SingleAgentVectorEnv(VectorAdapter, VectorWrapper):  # skrl knows an env b
             info["final_obs"], info["_final_obs"] = self._final_observations(shown, done), done
             if self._raw_info:
                 ending |= {"raw_obs": self._part.raw_observations.export(last), "_raw_obs": done}
-        if ended := self._end(done, ending):
+        if ended := self._end(done, ending, info):
             self._report_episodes(info, ended)
         info["final_info"], info["_final_info"] = ending, done
         return runner.run(step.start, raw, done, seen), rewards
 
-    def _end(self, last: Array, info: Info) -> Ended | None:
-        """None if only lives were lost."""
+    def _end(self, last: Array, info: Info, *outer: Info) -> Ended | None:
+        """None if only lives were lost. `info` is the last one, which may lie in an `outer` one."""
         goes_on = self._read(FLAGS, info[LIFE_LOST]) if LIFE_LOST in info else False
         ended = Ended(*self._runner.run(step.end, last, goes_on))
         if goes_on is not False and self._library.host and not self._library.any(ended.rows):
             return None
-        self._require_metrics(ended.rows, [info])
+        self._require_metrics(ended.rows, [info, *outer])
         self._report_episodes(info, ended)
         if self._recorder:
             self._recorder.add_batch(SOLE_AGENT, info, ended)
