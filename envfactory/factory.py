@@ -162,7 +162,7 @@ def _plan(config: Config, blueprint: Blueprint, training: Plan | None) -> Plan:
     plan = Plan(blueprint, training is not None, config.seed, config.compile, config.autoreset == "same_step")
     plan.check_memory(config.num_envs or 1)
     if training is None:
-        start_statistics(plan, config.restore, config.frozen)
+        start_statistics(plan, config.restore, config.frozen, config.is_stored)
         return plan
     if config.restore:
         raise ConfigError("an evaluation env follows its training env, so it can't restore. Use make with frozen=true.")

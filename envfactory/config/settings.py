@@ -100,6 +100,7 @@ class Config(Settings):
     metrics: dict[str, Metric]
     learner: dict[str, Any]
     evaluation: Evaluation
+    is_stored: bool = False  # it comes from an env's spec, which no later release may refuse
 
     def as_mapping(self) -> dict[str, Any]:
         """Plain data with every default spelt out, which reads back as the same config."""
