@@ -1,5 +1,6 @@
 """A pipeline as pure functions of its state, for any array library."""
 
+import copy
 import dataclasses
 import sys
 import uuid
@@ -8,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from envfactory.arrays import Array, Arrays, Library, Tree, to_numpy
+from envfactory.arrays import HOST, Array, Arrays, Library, Tree, to_numpy
 from envfactory.compiler import trees
 from envfactory.errors import DataError
 from envfactory.pipeline import step, updates
@@ -58,18 +59,30 @@ class Functional:
             raise DataError("seed must be one integer. From a key of JAX, draw it with jax.random.bits(key).")
         is_traced = "Tracer" in type(seed).__name__
         library = self._lineup(seed if is_traced else np.zeros(0) if like is None else like).library
-        state = self._one_row.new_state(rows)
+        state = self._one_row.new_state(rows if self._one_row.count == 1 else None)
         if self._one_row.learn:
             state |= {key + SKIPPED: {"rows": np.array(0)} for key in self._one_row.statistics.values()}
-        drawn = self._drawn(rows, 0 if is_traced else self._plan.seed if seed is None else seed)
-        if is_traced:
-            drawn = sys.modules["jax"].pure_callback(partial(self._drawn, rows), drawn, seed, vmap_method="sequential")
-        state = trees.mapped(library.from_numpy, state) | self._present_statistics(library)
-        return state | {key: state.get(key, {}) | trees.mapped(library.adopt, one) for key, one in drawn.items()}
+        draw = partial(self._drawn, rows, library)
+        drawn = trees.mapped(library.from_numpy, draw(0 if is_traced else self._plan.seed if seed is None else seed))
+        if is_traced:  # so that a compiled `init` holds neither one name nor old statistics for ever
+            drawn = sys.modules["jax"].pure_callback(draw, drawn, seed, vmap_method="sequential")
+        state = trees.mapped(library.from_numpy, state)
+        return state | {key: state.get(key, {}) | one for key, one in drawn.items()}
 
-    def _drawn(self, rows: int, seed: Array) -> State:
+    def _drawn(self, rows: int, library: Library, seed: Array) -> State:
+        """What differs from one `init` to the next, as NumPy arrays for that library."""
         streams = self._one_row.streams(seeds_from(seed if seed is None else int(seed), rows))
-        return {key: {"key": keys} for key, keys in streams.items()} | self._new_source()
+        host = copy.copy(HOST)
+        host.has_float64 = library.has_float64
+        keys = {key: {"key": one} for key, one in streams.items()}
+        return keys | self._present_statistics(host) | self._new_source()
+
+    def _named_alike(self, state: State) -> State:
+        """All devices on the axis hold the same samples, which one name for them all keeps from counting twice."""
+        if self._one_row.axis_name is None or SOURCE not in state:
+            return state
+        names = sys.modules["jax"].lax.all_gather(state[SOURCE]["name"], self._one_row.axis_name)
+        return state | {SOURCE: {"name": names[0]}}
 
     def _new_source(self) -> State:
         is_needed = self._one_row.learn and self._one_row.statistics
@@ -116,6 +129,7 @@ class Functional:
             columns = {key: REWARDS.conform(library, (info or {})[key]) for key in lineup.info_keys}
         nothing_to_close = state[EPISODES]["over"] if self._plan.same_step else state[EPISODES]["over"] | (raw == 0)
         state, paid = step.pay(lineup, state, step.Step((), raw, columns, absent=first & nothing_to_close))
+        state = self._named_alike(state)
         state, (shown,) = step.show(lineup, step.restart(lineup, state, first), (observation,))
         state[EPISODES] = state[EPISODES] | {"over": library.xp.zeros_like(first)}
         return state, _owned(library, self._part.observations, shown), library.like_float(paid, reward)
@@ -145,7 +159,7 @@ class Functional:
         """Add what a state has learnt to the pipeline's statistics, each sample once, however often this is called.
 
         Args:
-            state: One that has learnt.
+            state: One that has learnt. Under `axis_name` it may also be those of all devices, stacked.
 
         Examples:
             >>> f = env.pipeline.functional(learn=True)
@@ -155,8 +169,10 @@ class Functional:
         _of_state(state)
         if SOURCE not in state:
             return
-        if (name := to_numpy(state[SOURCE]["name"])).ndim != 1:
-            raise DataError("this is a batch of states, as vmap gives. Store each of them in turn.")
+        while (name := to_numpy(state[SOURCE]["name"])).ndim != 1:
+            if self._one_row.axis_name is None or (name != name[0]).any():
+                raise DataError("this is a batch of states, as vmap gives. Store each of them in turn.")
+            state = trees.mapped(lambda each: to_numpy(each)[0], state)
         blocks = {}
         for statistics, key in self._one_row.statistics.items():
             block = statistics.learnt(state.get(key + START), state[key + STATISTICS], state.get(key + ADDED))

@@ -19,11 +19,11 @@ class Brax(JaxSimulator):
         self.observation_space = self.fitted(None, self.first_observation())
         self.action_space = box(-1, 1, np.float32, (self.env.action_size,))
 
-    def _load(self, order: Order) -> tuple[envs.Env, int]:
+    def _load(self, order: Order) -> tuple[envs.Env, int | None]:
         order.check_task(envs._envs)
         order.check_arguments(parameters_of(envs._envs[order.task]) - {"sys"} | {"episode_length"})
         arguments = dict(order.arguments)
-        limit = arguments.pop("episode_length", order.limit or _EPISODE_LENGTH)
+        limit = arguments.pop("episode_length", None if order.limit else _EPISODE_LENGTH)
         return envs.get_environment(order.task, **arguments), limit
 
     def reset_one(self, key: Array) -> tuple[Tree, Tree, Info]:

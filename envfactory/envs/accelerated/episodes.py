@@ -11,6 +11,7 @@ from envfactory.compiler import trees
 from envfactory.envs.accelerated.simulator import Frame, Info, Simulator, World
 from envfactory.envs.backends.agents import INFOS, REPORT
 from envfactory.pipeline import metrics
+from envfactory.stages.wrapper import limit_when_skipping
 
 
 class Progress(NamedTuple):
@@ -45,7 +46,7 @@ class Episodes:
 
     def __post_init__(self) -> None:
         self._library, self._agents = self.simulator.library, self.simulator.possible_agents
-        self._xp = self._library.xp
+        self._xp, self.max_steps = self._library.xp, limit_when_skipping(self.limit, self.skip)
 
     def start(self, seed: Any) -> tuple[Progress, Sight]:
         return self._started(None, self._xp.ones(self.count, dtype=self._xp.bool, device=self._library.device), seed)
@@ -54,7 +55,7 @@ class Episodes:
         """These envs start anew. The others stay as they are, as do the entries of `info` that a start lacks."""
         new, first = self._started(progress.world, rows, seed)
         playing = None if progress.playing is None else progress.playing | rows[:, None]
-        sight = Sight(*self._overlaid(rows, first, sight))
+        sight = Sight(*self.overlaid(rows, first, sight))
         return Progress(new.world, self._library.zero_unless(~rows, progress.elapsed), playing), sight
 
     def step(self, progress: Progress, actions: Tree) -> tuple[Progress, Outcome]:
@@ -100,10 +101,10 @@ class Episodes:
         summed = self._added(new.info, old.info)
         if self._agents:
             envs, own = self._xp.any(acting, axis=1), {one: acting[:, at] for at, one in enumerate(self._agents)}
-            observations = tuple(map(self._overlaid, [*own.values(), envs], new.observations, old.observations))
-            info = {key: self._overlaid(own.get(key, envs), summed[key], entry) for key, entry in old.info.items()}
+            observations = tuple(map(self.overlaid, [*own.values(), envs], new.observations, old.observations))
+            info = {key: self.overlaid(own.get(key, envs), summed[key], entry) for key, entry in old.info.items()}
         else:
-            observations, info = self._overlaid(acting, (new.observations, summed), (old.observations, old.info))
+            observations, info = self.overlaid(acting, (new.observations, summed), (old.observations, old.info))
         flags = old.terminated | new.terminated, old.truncated | new.truncated
         return progress, Frame(observations, old.rewards + new.rewards, *flags, info)
 
@@ -121,7 +122,7 @@ class Episodes:
                 added |= metrics.added(library, {key: self.scored[key]}, tally, {key: column})
         return added
 
-    def _overlaid(self, rows: Array, new: Tree, old: Tree) -> Tree:
+    def overlaid(self, rows: Array, new: Tree, old: Tree) -> Tree:
         """Laid out as `old`, with these rows of whatever `new` has too."""
         fresh = dict(trees.leaves(new))
         chosen = [self._library.where(rows, fresh[at], leaf) if at in fresh else leaf for at, leaf in trees.leaves(old)]

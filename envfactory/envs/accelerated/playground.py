@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 from mujoco_playground import MjxEnv, registry
 
 from envfactory.arrays import Array, Tree
@@ -18,6 +19,8 @@ class Playground(Brax):
         order.check_task(registry.ALL_ENVS)
         config, overrides = registry.get_default_config(order.task), _dotted(order.arguments)
         dataclasses.replace(order, arguments=overrides).check_arguments(_dotted(config.to_dict()))
+        if "impl" in config and (self.device or jax.devices()[0]).platform != "gpu":
+            config.impl = "jax"  # its default, MuJoCo Warp, is for NVIDIA's GPUs
         try:
             config.update_from_flattened_dict(({"episode_length": order.limit} if order.limit else {}) | overrides)
         except TypeError as error:
@@ -36,7 +39,7 @@ class Playground(Brax):
 
 
 def _dotted(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

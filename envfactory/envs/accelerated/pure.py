@@ -36,14 +36,14 @@ class JaxSimulator(Simulator):
 
     def reset(self, world: World, rows: Array, seed: Any) -> tuple[World, Tree, Info]:
         key, each = self._split(world[0] if seed is None else self._key(seed))
-        states, observations, info = _strongly_typed(jax.vmap(self.reset_one)(each))
+        states, observations, info = settled(jax.vmap(self.reset_one)(each), key)
         if world is not None:
             states = jax.vmap(self.chosen)(rows, states, world[1])
         return (key, states), self._conformed(observations), info
 
     def step(self, world: World, actions: Tree) -> tuple[World, Frame]:
         key, each = self._split(world[0])
-        states, frame = _strongly_typed(jax.vmap(self.step_one)(each, world[1], actions))
+        states, frame = settled(jax.vmap(self.step_one)(each, world[1], actions), key)
         observations, rewards = self._conformed(frame.observations), frame.rewards.astype(self.library.real)
         return (key, states), frame._replace(observations=observations, rewards=rewards)
 
@@ -83,9 +83,13 @@ class JaxSimulator(Simulator):
         return key, jax.random.split(used, self._count)
 
 
-def _strongly_typed(values: Tree) -> Tree:
-    """A state that began as Python's numbers would change its type in the first step, and be compiled for twice."""
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, values)
+def settled(values: Tree, key: Array) -> Tree:
+    """The same values, with the types that a loop must carry, at no cost once compiled.
+
+    What begins as a constant is weakly typed, and under `shard_map` the same on all devices. Later it is neither.
+    """
+    either = jax.random.key_data(key)[0] > 0
+    return jax.tree.map(lambda x: jnp.where(either, *[jnp.asarray(x, x.dtype) if x.weak_type else x] * 2), values)
 
 
 def _device(name: str) -> Any:

@@ -118,7 +118,8 @@ def gymnasium_space(space: Any) -> Space:
         return spaces.Tuple([gymnasium_space(one) for one in inner])
     if hasattr(space, "low"):
         shape, dtype = tuple(np.atleast_1d(space.shape).tolist()), np.dtype(space.dtype)
-        return spaces.Box(*(np.broadcast_to(one, shape).astype(dtype) for one in (space.low, space.high)), shape, dtype)
+        low, high = (np.broadcast_to(one, shape).astype(dtype) for one in (space.low, space.high))
+        return spaces.Box(low, high, shape, dtype)
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
     return spaces.MultiDiscrete(np.array(space.nvec if hasattr(space, "nvec") else space.num_categories))

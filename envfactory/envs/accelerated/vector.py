@@ -1,5 +1,8 @@
 """A simulator's episodes as a vector env that restarts in the same step."""
 
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -8,8 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envfactory.arrays import Array, Tree, to_numpy
 from envfactory.envs.accelerated.episodes import Episodes, Progress, Sight
+from envfactory.envs.accelerated.timing import checked_limit, timing
 from envfactory.envs.wrappers.memory import Remembering
-from envfactory.stages.wrapper import limit_when_skipping
+from envfactory.stages.spec import Spec
 
 
 class AcceleratedEnv(Remembering, VectorEnv):
@@ -19,18 +23,26 @@ class AcceleratedEnv(Remembering, VectorEnv):
     name_in_checkpoints = "time_limit"
 
     def __init__(self, episodes: Episodes) -> None:
-        self.episodes, self.simulator, self.num_envs = episodes, episodes.simulator, episodes.count
+        self.simulator, self.num_envs = episodes.simulator, episodes.count
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space: Any = self.simulator.observation_space
         self.single_action_space = self.simulator.action_space
-        self.max_steps = limit_when_skipping(episodes.limit, episodes.skip)
         if self.simulator.possible_agents:
             self.possible_agents = list(self.simulator.possible_agents)
             self.state_space = self.single_observation_space[-1]
-        self._start, self._restart, self._step = map(
-            self.simulator.compiled, (episodes.start, episodes.restart, episodes.step)
-        )
         self._held: tuple[Progress, Sight] | None = None
+        self._use(episodes)
+
+    def _use(self, episodes: Episodes) -> None:
+        self.episodes, self.max_steps, compiled = episodes, episodes.max_steps, self.simulator.compiled
+        self._start, self._restart = compiled(episodes.start), compiled(episodes.restart)
+        self._step = compiled(episodes.step)
+
+    def prepare_wrappers(self, specs: Sequence[Spec], touched: Sequence[str]) -> tuple[int | None, Callable[[], None]]:
+        """For an update: the most steps in an episode, and what makes the change."""
+        limit, skip = timing(specs)
+        episodes = dataclasses.replace(self.episodes, limit=checked_limit(limit, self.simulator), skip=skip)
+        return episodes.max_steps, partial(self._use, episodes)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> Any:
         options, library = dict(options or {}), self.simulator.library

@@ -42,7 +42,7 @@ class Vmas(Simulator):
             self.env = vmas.make_env(order.task, order.count, self.library.device, **arguments)
         self.possible_agents = tuple(agent.name for agent in self.env.agents)
         seen = gymnasium_space(self.env.observation_space)
-        self.observation_space = spaces.Tuple([*seen, box(-np.inf, np.inf, np.float32, (spaces.flatdim(seen),))])  # type: ignore[misc]
+        self.observation_space = spaces.Tuple([*seen, box(-np.inf, np.inf, np.float32, (spaces.flatdim(seen),))])
         self.action_space = gymnasium_space(self.env.action_space)
 
     def reset(self, world: World, rows: Array, seed: Any) -> tuple[World, Tree, Info]:
