@@ -74,8 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     sub["sweep"].add_argument("--resume", metavar="DIR", help="finish the sweep in this directory")
     sub["list"].add_argument("--schema", action="store_true", help="print the JSON Schema of experiment files")
     sub["report"].add_argument("directory", metavar="DIR", help="a sweep's directory, or a multirun's")
-    sub["report"].add_argument("--metric", metavar="M", help="return, length, or a key of the last info")
-    sub["report"].add_argument("--group", metavar="G", help="score only this group of agents, or this agent")
+    for name in ("report", "sweep"):
+        text = "rank on return, length, a declared metric or a key of the last info; with -M, lower is better"
+        sub[name].add_argument("--metric", metavar="M", default="return", help=text)
+        sub[name].add_argument("--group", metavar="G", help="score only this group of agents, or this agent")
+        text = "rank on the end of the learning curve (the default), or on the area under it"
+        sub[name].add_argument("--over", choices=("end", "training"), default="end", help=text)
     tools = sub["import"].add_subparsers(dest="tool", metavar="TOOL", required=True)
     sub["zoo"] = tools.add_parser("zoo", help="an rl-baselines3-zoo hyperparameter file")
     sub["rllib"] = tools.add_parser("rllib", help="an RLlib config or tuned example, in YAML or JSON")
@@ -95,6 +99,8 @@ def _read(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
         "--cfg=job" if word in ("-c", "--cfg") and following not in _CFG_PARTS else word
         for word, following in itertools.pairwise([*words, ""])
     ]
+    if "--metric" in words[:-1] and not words[(at := words.index("--metric")) + 1].startswith("--"):
+        words[at : at + 2] = [f"--metric={words[at + 1]}"]  # or -cost would be taken for a flag
     options, rest = parser.parse_known_args(words)  # overrides may stand on both sides of a flag
     if {"-m", "--multirun"} & set(rest):
         raise ConfigError("a multirun is `envfactory sweep`, with no -m.")

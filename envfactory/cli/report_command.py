@@ -8,9 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from envfactory.cli.output import Output, table
-from envfactory.envs.records.metrics import RETURN
 from envfactory.lab.reports.across import Effect, Overall
-from envfactory.lab.reports.jobs import Measure
+from envfactory.lab.reports.jobs import Measure, Question
 from envfactory.lab.reports.ranking import FIRST, Entry, Ranking, Variant
 from envfactory.lab.reports.report import write_report
 from envfactory.lab.reports.results import EnvResults, Results
@@ -21,14 +20,14 @@ from envfactory.lab.sweeps.directory import PAGE, TABLE, label
 
 
 def execute(options: argparse.Namespace) -> Output:
-    return report(Path(options.directory).expanduser().absolute(), options.metric or RETURN, options.group)
+    return report(Path(options.directory).expanduser().absolute(), options)
 
 
-def report(directory: Path, metric: str = RETURN, group: str | None = None) -> Output:
-    results = write_report(directory, Measure(metric, group))
-    return Output(
-        {"directory": str(directory), "metric": metric, "group": group} | _facts(results), _parts(results, directory)
-    )
+def report(directory: Path, options: argparse.Namespace) -> Output:
+    measure = Measure(options.metric.removeprefix("-"), options.group)
+    results = write_report(directory, Question(measure, measure.metric != options.metric, options.over == "training"))
+    asked = {"directory": str(directory), **measure._asdict(), "over": options.over}
+    return Output(asked | _facts(results), _parts(results, directory))
 
 
 def _facts(results: Results) -> dict[str, Any]:
@@ -69,6 +68,7 @@ def _variant_facts(env: EnvResults, variant: Variant) -> dict[str, Any]:
         "returns": variant.returns,
         "mean_return": sum(variant.returns) / max(len(variant.returns), 1),
         "metric": env.measure.metric,
+        "lower_is_better": env.ranking.sign < 0,
         "scores": variant.scores.tolist(),
         **_entry_facts(env.ranking, variant),
         "steps_per_second": variant.steps_per_second,

@@ -29,4 +29,5 @@ def execute(options: argparse.Namespace) -> Output:
     say(*map(warning, result["warnings"][len(run.warnings) :]))
 
     speed = f"{title(run.config)}: {result['steps']:,} steps, {result['steps_per_second']:,.0f} a second"
-    return Output(result | {"directory": str(directory)}, [speed, *score_lines(result), f"saved in {directory}"])
+    scores = score_lines(run.config, result, {name: line[-1] for name, line in result["metrics"].items()})
+    return Output(result | {"directory": str(directory)}, [speed, *scores, f"saved in {directory}"])

@@ -39,7 +39,7 @@ def execute(options: argparse.Namespace) -> Output:
         raise
     from envfactory.cli.report_command import report  # SciPy and Matplotlib would delay every refusal
 
-    output = report(directory)
+    output = report(directory, options)
     return dataclasses.replace(output, status=int(bool(output.data["without_result"])))
 
 

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 LINE, MOVES = spaces.Box(-1000, 1000, (1,), np.float32), spaces.Discrete(3)
@@ -70,3 +71,24 @@ class BonusForAll(BaseParallelWrapper):
     def step(self, actions):
         observations, rewards, *rest = self.env.step(actions)
         return observations, {agent: reward + 10 for agent, reward in rewards.items()}, *rest
+
+
+class Battle(Duel):
+    """`ally_0` falls in step 1, and the other two win in step 3. Each step costs an agent its number and 1."""
+
+    possible_agents = ["ally_0", "ally_1", "ally_2"]
+
+    def action_space(self, agent):
+        return MOVES
+
+    def step(self, actions):
+        self.t, present = self.t + 1, self.agents
+        over = {agent: agent == "ally_0" or self.t == 3 for agent in present}
+        self.agents = [agent for agent in present if not over[agent]]
+        infos = {agent: {"won": self.t == 3, "cost": int(agent[-1]) + 1} for agent in present}
+        seen = dict.fromkeys(present, np.float32([self.t]))
+        return seen, dict.fromkeys(present, 3.0), over, dict.fromkeys(present, False), infos
+
+
+def battle_in_turns():
+    return parallel_to_aec(Battle())

@@ -1,5 +1,6 @@
 """The report on jobs that recorded."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_a_damaged_record_is_a_row_and_a_cut_off_line_is_no_damage(cli):
     with open("out/0/episodes/training-1.csv", "a") as file:
         file.write("11,0,99")
     Path("out/1/episodes/training-1.csv").write_text("time,agent,return,length\n1,0,x,1\n")
-    Path("out/2/record.json").write_text('{"format": "envfactory.record", "version": 2}')
+    Path("out/2/record.json").write_text('{"format": "envfactory.record", "version": 3}')
     Path("out/3/record.json").write_text('{"format": "envfactory.record", "version": 1}')
     saved = Path("out/6/episodes/training-1.csv")
     saved.write_bytes(b"\xef\xbb\xbf" + saved.read_bytes().replace(b"\n", b"\r\n"))  # as a spreadsheet saves it
@@ -98,3 +99,46 @@ def test_an_unknown_metric_or_group_is_refused(cli, flags, words):
     fake_record("out", [], RISING)
     done = cli("report", "out", *flags)
     assert (done.status, words in done.err) == (2, True)
+
+
+def learning(speed, seed, times=range(1, 201)):
+    """Its return reaches 100 halfway through training, or `speed` times sooner."""
+    return [(time, min(time * speed + seed, 100)) for time in times]
+
+
+@pytest.mark.parametrize(
+    ("evaluated_at", "source"),
+    [([], "all of training"), ([200], "all of training"), (range(10, 201, 10), "the evaluations all through training")],
+)
+def test_over_training_finds_the_faster_of_two_that_end_alike(cli, evaluated_at, source):
+    for speed, seed in itertools.product((1, 10), range(3)):
+        curves = learning(speed, seed), learning(speed, seed, evaluated_at)
+        fake_record(f"out/{speed}-{seed}", [f"speed={speed}", f"seed={seed}"], *curves)
+    assert cli("report", "out", "--json").json["variants"][1]["standing"] == "can't tell"
+    report = cli("report", "out", "--over", "training", "--json").json
+    fast, slow = report["variants"]
+    assert (fast["swept"], slow["standing"], report["scored_on"]) == ({"speed": "10"}, "behind", {"Env-v0": source})
+    assert slow["scores"][0] == (77.5 if len(evaluated_at) > 1 else 75.25)
+
+
+def test_over_training_gives_no_credit_for_training_longer(cli):
+    for steps in (100, 200):
+        fake_record(f"out/{steps}", [f"steps={steps}"], learning(1, 0, range(1, steps + 1)))
+    assert [one["scores"] for one in cli("report", "out", "--over", "training", "--json").json["variants"]] == [
+        [50.5]
+    ] * 2
+
+
+def test_over_training_says_when_there_is_no_curve(cli):
+    fake_record("out", [], [], [(1, 5)])
+    assert "a curve of one point" in cli("report", "out", "--over", "training").out
+
+
+def test_variants_that_define_a_score_differently_are_not_compared(cli):
+    for place, how in enumerate(("sum", "max")):
+        config = {"metrics": {"cost": how}, "wrappers": {"scalarize": {"weights": [1, place]}}}
+        fake_record(f"out/{how}", [f"how={how}"], config=config)
+        Path(f"out/{how}/episodes/training-1.csv").write_text("time,agent,return,length,info.cost\n1,0,1,1,1\n")
+    assert "wrappers.scalarize changes the reward" in cli("report", "out").out
+    assert "declare metrics.cost differently" in cli("report", "out", "--metric", "cost").out
+    assert cli("report", "out", "--metric", "length", "--json").json["variants"][0]["standing"] == "first"

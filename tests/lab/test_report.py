@@ -89,6 +89,22 @@ def test_the_overall_ranking_weighs_every_env_alike(cli):
     ]
 
 
+def test_lower_is_better_turns_every_ranking_round(cli):
+    report = cli("report", three_envs_by_four_variants(), "--metric", "-return", "--json").json
+    overall = [(one["swept"]["filters"], one["standing"]) for one in report["overall"]["variants"]]
+    assert overall == [("none", "first"), ("none", "can't tell"), ("mean_std", "behind"), ("mean_std", "behind")]
+    hopper = report["variants"][:4]
+    assert [one["standing"] for one in hopper] == ["first", "can't tell", "behind", "behind"]
+    assert 0 < hopper[0]["interquartile_mean"] < hopper[3]["interquartile_mean"] and hopper[0]["lower_is_better"]
+
+
+def test_lower_is_better_in_a_keys_worth_and_in_words(cli):
+    directory = fake_grid({"a": ["3", "1"], "b": ["x", "y"]}, 3, lambda swept, seed: int(swept["a"]) + seed / 9)
+    effect = cli("report", directory, "--metric=-return", "--json").json["effects"][0]
+    assert ([*effect["values"]], effect["worth"], effect["finding"]) == (["1", "3"], pytest.approx(2), "clear")
+    assert "raw return (lower is better)" in cli("report", directory, "--metric", "-return").out
+
+
 def test_a_keys_worth_leaves_out_settings_that_were_not_tried_with_each_value(cli):
     def outcome(swept, seed):
         return "crashed" if swept == {"a": "1", "b": "100", "c": "x"} else int(swept["a"]) + int(swept["b"]) + seed / 9

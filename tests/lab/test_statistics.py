@@ -24,6 +24,13 @@ def one_in_four_wide(random, size):
     return random.normal(size=size) * np.where(np.arange(size[1]) % 4, 1, 5)[:, None]
 
 
+def areas(random, size, speeds=1):
+    """Under noisy learning curves, which take off at a step that depends on luck."""
+    steps, takeoff = np.arange(1.0, 21), random.lognormal(2, 0.5, size) / speeds
+    curves = 1 / (1 + (takeoff[..., None] / steps) ** 4) + 0.1 * random.normal(size=(*size, len(steps)))
+    return statistics.area(steps, curves, 20)
+
+
 # Scores by sweep, variant and seed. In each, all variants have the same mean.
 EQUAL = {
     "Normal": lambda random, size: random.normal(size=size),
@@ -32,6 +39,7 @@ EQUAL = {
     "Spreads of 1 to 4": lambda random, size: random.normal(size=size) * spreads(size, 4),
     "A quarter 5 times as wide": one_in_four_wide,
     "Skewed, spreads of 1 to 4": lambda random, size: (random.exponential(size=size) - 1) * spreads(size, 4),
+    "Areas": areas,
 }
 HOPELESS = ("Skewed, spreads of 1 to 4", 2)  # the manual says why
 
@@ -65,6 +73,15 @@ def test_equal_variants_are_seldom_called_behind(variants, seeds):
 @pytest.mark.parametrize(("variants", "seeds", "least"), [(2, 3, 0.55), (6, 3, 0.6), (6, 5, 0.9), (24, 3, 0.45)])
 def test_a_gap_of_three_deviations_is_found(variants, seeds, least):
     assert power(variants, seeds) >= least
+
+
+def test_a_variant_that_learns_ten_times_faster_is_found():
+    assert leads_in(areas(np.random.default_rng(0), (SWEEPS, 2, 5), np.array([[10], [1]])))[:, 0, 1].mean() > 0.8
+
+
+@pytest.mark.parametrize(("until", "expected"), [(40, 3.5), (20, 3), (80, 3.75)])
+def test_an_area_ends_where_it_is_told_to(until, expected):
+    assert statistics.area(np.array([10, 40]), np.array([2, 4]), until) == expected
 
 
 @pytest.mark.trial

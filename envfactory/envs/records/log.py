@@ -54,10 +54,8 @@ class Log:
         done: bool = True,
     ) -> None:
         """One agent's episode, with its last `info` and its declared `metrics`. `done` says that the game ended too."""
-        numbers, moment = (
-            metrics if NOT_METRICS.issuperset(info) else {**numbers_in(info), **metrics},
-            moment or time_ns(),
-        )
+        moment = moment or time_ns()
+        numbers = metrics if NOT_METRICS.issuperset(info) else {**numbers_in(info), **metrics}
         if agent is not SOLE_AGENT:
             numbers = {**numbers, **self._game(0, moment, done)}
         self.episodes.append((moment, self._places[agent], earned, length, numbers, 0))
@@ -69,16 +67,21 @@ class Log:
         moment, place, has_numbers = moment or time_ns(), self._places[agent], not NOT_METRICS.issuperset(info)
         if has_numbers and rows.any():
             info = on_host(info, rows.shape)
-        metrics = {key: to_numpy(column) for key, column in getattr(ended, "metrics", {}).items()}
+        metrics = {key: to_numpy(column) for key, column in ended.metrics.items()}
         done = rows if done is None else to_numpy(done)
         for env in rows.nonzero()[0].tolist():
-            numbers = numbers_in_batch(info, SOLE_AGENT, env) if has_numbers else _NO_NUMBERS
+            numbers = numbers_in_batch(info, env) if has_numbers else _NO_NUMBERS
             if metrics:
                 numbers = numbers | {key: float(column[env]) for key, column in metrics.items()}
             if agent is not SOLE_AGENT:
                 numbers = numbers | self._game(env, moment, bool(done[env]))
             self.episodes.append((moment, place, returns.item(env), lengths.item(env), numbers, env))
         self._added()
+
+    def take(self, envs: np.ndarray) -> list[Episode]:
+        """The episodes of these envs since the last call."""
+        episodes, self.episodes = self.episodes, []
+        return [episode for episode in episodes if envs[episode[5]]]
 
     def _game(self, env: int, moment: int, done: bool) -> dict[str, float]:
         game, end = self._games.get(env, (0, -1))

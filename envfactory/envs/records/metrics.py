@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from envfactory.pipeline.plan import SOLE_AGENT
-
 RETURN, LENGTH = "return", "length"
 _OURS = RETURN, LENGTH, "episode", "filler", "life_lost", "raw_obs", "raw_reward"
 NOT_METRICS = frozenset([*_OURS, *(f"_{key}" for key in _OURS)])
@@ -17,12 +15,8 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
     return {key: float(value) for key, value in info.items() if _is_number(value) and _is_metric(key)}
 
 
-def numbers_in_batch(info: Mapping[Any, Any], agent: Any, env: int) -> dict[str, float]:
-    """The same for one agent in one env, from the `info` of a vector env's step."""
-    if "_final_info" in info and info["_final_info"][env]:
-        info = info["final_info"]
-    if agent is not SOLE_AGENT:
-        info = info[agent]
+def numbers_in_batch(info: Mapping[Any, Any], env: int) -> dict[str, float]:
+    """The same for one env, from one agent's `info` in a vector env's step."""
     return numbers_in(
         {
             key: column[env]

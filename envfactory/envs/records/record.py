@@ -17,7 +17,7 @@ import numpy as np
 import yaml
 
 from envfactory.config.host import job_overrides
-from envfactory.config.settings import Config
+from envfactory.config.settings import Config, Settings
 from envfactory.config.yaml_file import as_yaml
 from envfactory.envs.records.attempts import EPISODES, TRAINING, Presence, watch
 from envfactory.envs.records.log import Episode, Log
@@ -27,16 +27,18 @@ from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.files import read_document, write_atomically, write_document
 from envfactory.pipeline.plan import SOLE_AGENT, Plan
+from envfactory.stages.params import parameters
 from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import read_stacks, stacks_as_mapping, stacks_in_brief
 from envfactory.versions import installed_versions
 
-FORMAT, VERSION = "envfactory.record", 1
+FORMAT, VERSION = "envfactory.record", 2
 MANIFEST, CONFIG = "record.json", "config.yaml"
 EVALUATION = "evaluation"
 ONLY_FOR_RUNS = "steps", "learner", "evaluation"
 COLUMNS, INFO_PREFIX = ("time", "agent", RETURN, LENGTH), "info."
 FLUSH_SECONDS = 2.0
+_LATER_KEYS = {"metrics": {}, **{key: parameters(Settings)[key].default for key in ("agent_layout", "device")}}
 
 
 def start_record(directory: Path, config: Config, plan: Plan, by_run: bool = False) -> None:
@@ -46,24 +48,37 @@ def start_record(directory: Path, config: Config, plan: Plan, by_run: bool = Fal
     plain = _plain(written)
     has_pipeline = (directory / PIPELINE).exists()  # before the manifest, which another env would write first
     if (directory / MANIFEST).exists():
-        earlier = read_document(directory / MANIFEST, FORMAT, VERSION).get("config", {})
+        earlier = read_manifest(directory).get("config", {})
         if not plan.follows:
             _refuse_another_task(directory, as_of_today(earlier), as_of_today(plain))
         return
     if has_pipeline:
         raise ConfigError(f"record is {directory}, whose {PIPELINE} would be overwritten. Choose another directory.")
-    agents = [
-        {"name": None if agent is SOLE_AGENT else str(agent), "group": plan.group_of(agent).name}
-        for agent in plan.blueprint.spaces
-    ]
-    about = {"config": plain, "overrides": job_overrides(), "stages": stacks_in_brief(config.stacks), "agents": agents}
+    about: dict[str, Any] = {"config": plain, "overrides": job_overrides(), "stages": stacks_in_brief(config.stacks)}
+    about |= {"agents": agents_of(plan), "versions": installed_versions()}
     try:
-        write_document(directory / MANIFEST, FORMAT, VERSION, about | {"versions": installed_versions()})
+        write_document(directory / MANIFEST, FORMAT, VERSION, about)
     except OSError as error:
         raise ConfigError(f"record is {directory}, which can't be written to ({error}). Choose another.") from None
     if not (directory / CONFIG).exists():  # trainers often keep their own config under this name
         with contextlib.suppress(yaml.YAMLError):  # no file can repeat a config that holds objects
             write_atomically(directory / CONFIG, as_yaml(written).encode())
+
+
+def read_manifest(directory: Path) -> dict[str, Any]:
+    return read_document(directory / MANIFEST, FORMAT, VERSION)
+
+
+def agents_of(plan: Plan) -> list[dict[str, str | None]]:
+    return [
+        {"name": None if agent is SOLE_AGENT else str(agent), "group": plan.group_of(agent).name}
+        for agent in plan.blueprint.spaces
+    ]
+
+
+def column_name(key: str) -> str:
+    """Of one of a logged episode's numbers."""
+    return key[1:] if key.startswith("_") else INFO_PREFIX + key
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +91,8 @@ def _plain_value(value: Any) -> object:
 
 
 def as_of_today(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config, with the defaults of the parameters that its stages have gained since."""
+    """A stored config, with the defaults of the keys and the stages' parameters that have come since."""
+    config = {**config, **{key: value for key, value in _LATER_KEYS.items() if key not in config}}
     try:
         return {**config, **_plain(stacks_as_mapping(read_stacks(config, import_targets=False)))}
     except ConfigError:  # it held an object
@@ -84,7 +100,7 @@ def as_of_today(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_another_task(directory: Path, earlier: dict[str, Any], config: dict[str, Any]) -> None:
-    for key in ("env", "env_kwargs", "reset_options", "per_env", *STACKS):
+    for key in ("env", "env_kwargs", "reset_options", "per_env", "metrics", *STACKS):
         there, here = earlier.get(key), config[key]
         if not _alike(there, here) or (key in STACKS and list(there or ()) != list(here)):
             raise ConfigError(
@@ -182,9 +198,7 @@ class Recorder(Log):
         if path is None or keys != self._keys:  # a new column takes a new file
             role = EVALUATION if self._plan.follows else TRAINING
             path = self._directory / EPISODES / f"{role}-{uuid.uuid4().hex}.csv"
-            csv.writer(header := io.StringIO(), lineterminator="\n").writerow(
-                [*COLUMNS, *(key[1:] if key.startswith("_") else INFO_PREFIX + key for key in keys)]
-            )
+            csv.writer(header := io.StringIO(), lineterminator="\n").writerow([*COLUMNS, *map(column_name, keys)])
             write_atomically(path, header.getvalue().encode())
         lines = [f"{moment // 1000},{agent},{earned},{length}" for moment, agent, earned, length, _, _ in episodes]
         for key in keys:

@@ -1,14 +1,20 @@
-"""Any of our envs behind one face: agents by name, a leading axis of envs, and resets taken care of."""
+"""Any of our envs behind one face: agents by name, NumPy arrays with an axis of envs, and resets taken care of."""
 
 from collections.abc import Callable
+from operator import itemgetter
+from time import time_ns
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from envfactory.envs.adapters import config_of, plan_of
-from envfactory.envs.records.metrics import numbers_in, numbers_in_batch
+from envfactory.arrays import Tree, to_numpy
+from envfactory.compiler import trees
+from envfactory.envs.adapters import config_of, plan_of, runner_of
+from envfactory.envs.records.log import Log
+from envfactory.envs.records.metrics import numbers_in
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.lab.learners.base import Turn
+from envfactory.pipeline import step
 from envfactory.pipeline.plan import SOLE_AGENT, Group
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK
@@ -19,9 +25,7 @@ Policy = Callable[[Turn], Any]
 class Outcome(NamedTuple):
     steps: int  # actions that agents took
     rewards: dict[Any, Any]  # for each agent that was present somewhere
-    present: dict[Any, Any]  # in which envs each of them was
     over: np.ndarray  # envs whose episode this step ended
-    infos: dict[Any, Any]  # for each agent, what `Rollout.numbers` reads: this step's `info`, before any reset
 
 
 class Rollout:
@@ -49,8 +53,20 @@ class Rollout:
         info = getattr(self._env, "infos", None) or self._info
         return ACTION_MASK in info.get(group.agents[0], info)
 
-    def numbers(self, info: dict, agent: Any, env: int) -> dict[str, float]:
-        return numbers_in(info)
+    def cut_off(self, log: Log) -> None:
+        """Log the running episodes as they stand. Only a reset may follow."""
+        runner, moment = runner_of(self._env), time_ns()
+        ended = runner.run(step.end, runner.lineup.library.from_numpy(self._running()), False)
+        for place, agent in enumerate(runner.lineup.agents):
+            own = trees.mapped(itemgetter(slice(place * self.num_envs, (place + 1) * self.num_envs)), ended)
+            info = self._info if agent is SOLE_AGENT else self._info.get(agent, {})
+            log.add_batch(agent, self._batched(info), step.Ended(*own), moment)
+
+    def _running(self) -> np.ndarray:
+        return ~runner_of(self._env).over()
+
+    def _batched(self, info: dict) -> dict:
+        return {key: np.array([value]) for key, value in numbers_in(info).items()}
 
     def _ask_one(self, policy: Policy, agent: Any, observation: Any, info: dict, starting: np.ndarray) -> Any:
         mask = _mask(observation, info)
@@ -73,8 +89,7 @@ class _Single(Rollout):
     def step(self, policy: Policy) -> Outcome:
         action = self._ask_one(policy, SOLE_AGENT, self._seen, self._info, self._starting)
         self._seen, reward, terminated, truncated, self._info = self._env.step(action)
-        infos = {SOLE_AGENT: self._info}
-        return Outcome(1, {SOLE_AGENT: reward}, {SOLE_AGENT: True}, self._close_step(terminated or truncated), infos)
+        return Outcome(1, {SOLE_AGENT: reward}, self._close_step(terminated or truncated))
 
 
 class _Parallel(Rollout):
@@ -84,8 +99,7 @@ class _Parallel(Rollout):
             for agent in self._env.agents
         }
         self._seen, rewards, _, _, self._info = self._env.step(actions)
-        infos, present = self._info, dict.fromkeys(rewards, True)
-        return Outcome(len(actions), rewards, present, self._close_step(not self._env.agents), infos)
+        return Outcome(len(actions), rewards, self._close_step(not self._env.agents))
 
 
 class _TurnBased(Rollout):
@@ -100,22 +114,33 @@ class _TurnBased(Rollout):
         starting = self._nowhere if agent in self._moved else self._everywhere
         env.step(self._ask_one(policy, agent, observation, info, starting) if moves else None)
         self._moved.add(agent)
-        return Outcome(int(moves), {agent: reward}, {agent: True}, self._close_step(not env.agents), {agent: info})
+        return Outcome(int(moves), {agent: reward}, self._close_step(not env.agents))
+
+    def cut_off(self, log: Log) -> None:
+        self._info = self._env.infos
+        super().cut_off(log)
+
+    def _running(self) -> np.ndarray:
+        env, agents = self._env, runner_of(self._env).lineup.agents
+        return np.array([one in env.agents and not (env.terminations[one] or env.truncations[one]) for one in agents])
 
 
 class _Vector(Rollout):
     def step(self, policy: Policy) -> Outcome:
-        turn = Turn(SOLE_AGENT, self._seen, self._starting, _mask(self._seen, self._info))
-        self._seen, rewards, terminated, truncated, self._info = self._env.step(policy(turn))
-        steps = self.num_envs - int(np.count_nonzero(self._info["filler"]))
-        infos = {SOLE_AGENT: self._info}
-        return Outcome(steps, {SOLE_AGENT: rewards}, {SOLE_AGENT: True}, self._settle(terminated | truncated), infos)
+        actions = policy(self._turn(SOLE_AGENT, self._seen, self._info))
+        self._seen, rewards, terminated, truncated, self._info = self._env.step(actions)
+        steps = self.num_envs - int(np.count_nonzero(to_numpy(self._info["filler"])))
+        return Outcome(steps, {SOLE_AGENT: to_numpy(rewards)}, self._settle(to_numpy(terminated | truncated)))
 
-    def numbers(self, info: dict, agent: Any, env: int) -> dict[str, float]:
-        return numbers_in_batch(info, agent, env)
+    def _turn(self, agent: Any, seen: Tree, info: dict) -> Turn:
+        seen, mask = trees.mapped(to_numpy, (seen, _mask(seen, info)))
+        return Turn(agent, seen, self._starting, mask)
+
+    def _batched(self, info: dict) -> dict:
+        return info
 
     def _settle(self, over: np.ndarray) -> np.ndarray:
-        self._starting = self._info["filler"] if self._autoreset == "next_step" else over
+        self._starting = to_numpy(self._info["filler"]) if self._autoreset == "next_step" else over
         if self._autoreset == "disabled" and over.any():
             self._seen, started = self._env.reset(options={"reset_mask": over})
             self._info = _updated(self._info, started, over)
@@ -133,16 +158,12 @@ def _updated(info: dict, started: dict, envs: np.ndarray) -> dict:
 
 class _MultiAgentVector(_Vector):
     def step(self, policy: Policy) -> Outcome:
-        acting = self._env.playing()
-        actions = {
-            agent: policy(Turn(agent, self._seen[agent], self._starting, _mask(self._seen[agent], self._info[agent])))
-            for agent, where in acting.items()
-            if where.any()
-        }
+        acting = {agent: to_numpy(where) for agent, where in self._env.playing().items()}
+        asked = [agent for agent, where in acting.items() if where.any()]
+        actions = {agent: policy(self._turn(agent, self._seen[agent], self._info[agent])) for agent in asked}
         self._seen, rewards, _, _, self._info = self._env.step(actions)
-        over = self._info["_final_obs"] if "_final_obs" in self._info else ~np.any([*self._env.playing().values()], 0)
-        infos = dict.fromkeys(rewards, self._info)
-        return Outcome(int(np.count_nonzero([*acting.values()])), rewards, acting, self._settle(over), infos)
+        over = to_numpy(self._info["done"])
+        return Outcome(int(np.count_nonzero([*acting.values()])), trees.mapped(to_numpy, rewards), self._settle(over))
 
 
 def rollout_of(env: Any) -> Rollout:

@@ -48,8 +48,8 @@ def rank_overall(envs: Sequence[Ranking[Variant]], level: float) -> Overall | No
 
 def _normalised(scores: np.ndarray, env: Ranking[Variant]) -> np.ndarray:
     """The env's worst job is 0 and its best is 1. If they are equal, every job is halfway."""
-    every = np.concatenate([variant.scores for variant in env.entries])
-    return (scores - every.min()) / np.ptp(every) if np.ptp(every) else np.full(len(scores), 0.5)
+    every = env.sign * np.concatenate([variant.scores for variant in env.entries])
+    return (env.sign * scores - every.min()) / np.ptp(every) if np.ptp(every) else np.full(len(scores), 0.5)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Effect:
 
     @property
     def worth(self) -> float:
-        return self.values.best.score - self.values.entries[-1].score
+        return abs(self.values.best.score - self.values.entries[-1].score)
 
     @property
     def finding(self) -> str:
@@ -84,7 +84,9 @@ def effects_of(envs: Sequence[Ranking[Variant]]) -> list[Effect]:
                 Entry({key: value}, [_normalised(own[value], env) if envs[1:] else own[value] for env, own in averaged])
                 for value in values
             ]
-            effects.append(Effect(key, Ranking(entries, FALSE_ALARMS / len(keys))))
+            effects.append(
+                Effect(key, Ranking(entries, FALSE_ALARMS / len(keys), sign=1 if envs[1:] else envs[0].sign))
+            )
     return sorted(effects, key=lambda effect: -effect.worth)
 
 

@@ -10,10 +10,8 @@ import yaml
 
 from envfactory.envs.records import attempts, record
 from envfactory.errors import ConfigError
-from envfactory.files import read_document
-from envfactory.lab.reports.episodes import score_record
-from envfactory.lab.reports.from_sweep import outcome_of
 from envfactory.lab.reports.jobs import Jobs, Outcome, ReportedJob
+from envfactory.lab.reports.scoring import outcome_of
 from envfactory.lab.runs.directory import FAILED, RUNNING, UNFINISHED, read_result
 from envfactory.lab.sweeps.directory import MANIFEST
 from envfactory.stages.params import format_value
@@ -23,14 +21,14 @@ _UNSET = "(unset)"
 _FLAGS = {"True": "true", "False": "false"}  # as Hydra writes them, and as they are typed
 
 
-def recorded_jobs(directory: Path) -> Jobs:
+def recorded_jobs(directory: Path, over_training: bool = False) -> Jobs:
     folders = list(_job_folders(directory, None, set()))
     if not any((folder / record.MANIFEST).is_file() for folder, _ in folders):
         raise ConfigError(
             f"{directory} has no {MANIFEST}, and nothing in it has a {record.MANIFEST}. Give the directory that "
             "`envfactory sweep` printed, or that of a multirun whose jobs ran with envfactory.record=true."
         )
-    jobs, notes = _without_repeats([_read_job(directory, folder, overrides) for folder, overrides in folders])
+    jobs, notes = _without_repeats([_read_job(directory, *found, over_training) for found in folders])
     if any(job.overrides for job in jobs):
         settings = [_settings_of(job.overrides) for job in jobs]
     else:  # not Hydra's jobs, so only their configs can tell them apart
@@ -66,7 +64,7 @@ def _in_number_order(path: Path) -> tuple[bool, str]:
     return path.is_symlink(), re.sub(r"\d+", lambda digits: digits[0].zfill(12), path.name)
 
 
-def _read_job(root: Path, folder: Path, overrides: Path | None) -> ReportedJob:
+def _read_job(root: Path, folder: Path, overrides: Path | None, over_training: bool) -> ReportedJob:
     name = folder.relative_to(root).as_posix()
     nothing = Outcome(UNFINISHED, "it has recorded nothing")
     job = ReportedJob(int(name) if name.isdecimal() else name, [], {}, None, "", {}, {}, nothing)
@@ -75,7 +73,7 @@ def _read_job(root: Path, folder: Path, overrides: Path | None) -> ReportedJob:
             job = dataclasses.replace(job, overrides=[*map(str, yaml.safe_load(overrides.read_bytes()))])
         if not (folder / record.MANIFEST).is_file():
             return job
-        about = read_document(folder / record.MANIFEST, record.FORMAT, record.VERSION)
+        about = record.read_manifest(folder)
         job = dataclasses.replace(
             job,
             overrides=job.overrides or [*map(str, about["overrides"])],
@@ -83,14 +81,14 @@ def _read_job(root: Path, folder: Path, overrides: Path | None) -> ReportedJob:
             stacks=dict(about["stages"]),
             config=record.as_of_today(about["config"]),
         )
-        return dataclasses.replace(job, outcome=_outcome(folder, about))
+        return dataclasses.replace(job, outcome=_outcome(folder, over_training))
     except ConfigError as error:  # one damaged job need not hide the rest
         return dataclasses.replace(job, outcome=Outcome(FAILED, str(error)))
     except (OSError, LookupError, TypeError, ValueError, yaml.YAMLError) as error:
         return dataclasses.replace(job, outcome=Outcome(FAILED, f"the record in {folder} is damaged ({error!r})."))
 
 
-def _outcome(folder: Path, about: Mapping[str, Any]) -> Outcome:
+def _outcome(folder: Path, over_training: bool) -> Outcome:
     markers = attempts.markers_held(folder)
     if any(markers):
         return Outcome(RUNNING)
@@ -99,10 +97,8 @@ def _outcome(folder: Path, about: Mapping[str, Any]) -> Outcome:
         return Outcome(FAILED, str(attempt["error"]))
     if markers:
         return Outcome(FAILED, "it was killed, or exited before its end.")
-    result = attempt.get("result") if attempt else read_result(folder)  # 0.1.0 noted no attempt
-    if result and not result.get("damaged"):  # a trainer may have a result.json of its own
-        return outcome_of(result)
-    return score_record(folder, about["agents"], dict(about["versions"]))
+    result = attempt.get("result", {}) if attempt else read_result(folder)  # 0.1.0 noted no attempt
+    return outcome_of(folder, {} if result.get("damaged") else result, over_training)  # it may be a trainer's own
 
 
 def _without_repeats(jobs: list[ReportedJob]) -> tuple[list[ReportedJob], list[str]]:

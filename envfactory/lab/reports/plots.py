@@ -55,12 +55,13 @@ class Pictures:
             return {}
         shown, which = _best_of(env.ranking.entries, max(_MOST_SHOWN // len(self._envs), len(_COLOURS)))
         colours, quantity = self._colours_of(shown), _cut(env.quantity)
+        score = "Area under the learning curve" if env.over_training else "Final score"
         with _styled():
             curves = _curves_together(shown, colours, quantity) if colours else _curves_apart(shown, quantity)
             finals = _finals(env.ranking, shown, colours, quantity)
             return {
                 f"Learning curves{which}: interquartile mean over seeds, and its interval": _svg(curves),
-                f"Final score{which}: interquartile mean, its interval, and a tick for each seed": _svg(finals),
+                f"{score}{which}: interquartile mean, its interval, and a tick for each seed": _svg(finals),
             }
 
     def _colours_of(self, shown: Sequence[Entry]) -> list[str]:

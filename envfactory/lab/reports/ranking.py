@@ -1,7 +1,7 @@
 """Variants in order, and which of them are clearly behind."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -125,9 +125,12 @@ Ranked = TypeVar("Ranked", bound=Entry)
 class Ranking(Generic[Ranked]):
     """Entries, best first. `level` is the chance of a false alarm that this ranking may use."""
 
-    def __init__(self, entries: Sequence[Ranked], level: float, obstacle: str | None = None) -> None:
+    def __init__(self, entries: Sequence[Ranked], level: float, obstacle: str | None = None, sign: int = 1) -> None:
         self.level, self.obstacle = level, obstacle  # an obstacle says why the entries can't be compared
-        self.entries = list(entries) if obstacle else sorted(entries, key=lambda one: (-one.score, -one.mean))
+        self.sign = sign  # -1 where lower is better
+        self.entries = (
+            list(entries) if obstacle else sorted(entries, key=lambda one: (-sign * one.score, -sign * one.mean))
+        )
         self.best = self.entries[0]
 
     @cached_property
@@ -135,8 +138,11 @@ class Ranking(Generic[Ranked]):
         tested = [entry for entry in self.entries if entry.seeds >= FEWEST_SEEDS]
         if len(tested) < 2:
             return set()
-        leads = statistics.clear_leads(statistics.summarize([entry.strata for entry in tested]), self.level)
+        leads = statistics.clear_leads(self._samples(tested), self.level)
         return {entry for place, entry in enumerate(tested) if leads[:place, place].any()}
+
+    def _samples(self, entries: Iterable[Ranked]) -> statistics.Samples:
+        return statistics.summarize([[self.sign * stratum for stratum in entry.strata] for entry in entries])
 
     def standing(self, entry: Ranked) -> str:
         if self.obstacle:
@@ -155,7 +161,7 @@ class Ranking(Generic[Ranked]):
         rivals = [entry for entry in self.having(UNDECIDED) if entry in varied and not entry.ties(self.best)]
         if not rivals or self.best not in varied:
             return {}
-        samples = statistics.summarize([entry.strata for entry in varied])
+        samples = self._samples(varied)
         return {
             entry: statistics.seeds_needed(samples, 0, varied[entry], min(entry.seeds, self.best.seeds), self.level)
             for entry in rivals

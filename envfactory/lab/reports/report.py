@@ -15,7 +15,7 @@ from envfactory.envs.records.metrics import RETURN
 from envfactory.files import write_atomically
 from envfactory.lab.reports import statistics
 from envfactory.lab.reports.fairness import series_for
-from envfactory.lab.reports.jobs import Measure, ReportedJob
+from envfactory.lab.reports.jobs import Measure, Question, ReportedJob
 from envfactory.lab.reports.plots import Pictures
 from envfactory.lab.reports.ranking import Ranking
 from envfactory.lab.reports.results import Results, collect
@@ -26,8 +26,8 @@ from envfactory.lab.sweeps.directory import PAGE, TABLE, label
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-def write_report(directory: Path, measure: Measure) -> Results:
-    results = collect(directory, measure)
+def write_report(directory: Path, asked: Question) -> Results:
+    results = collect(directory, asked)
     write_atomically(directory / TABLE, _table(results).encode(errors="replace"))
     write_atomically(directory / PAGE, _page(results).encode(errors="replace"))
     return results

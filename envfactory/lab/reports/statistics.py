@@ -36,6 +36,12 @@ def interquartile_mean(*strata: np.ndarray, axis: int = 0) -> Any:
     return stats.trim_mean(np.concatenate(stretched, axis), 0.25, axis=axis)
 
 
+def area(steps: np.ndarray, values: np.ndarray, until: float) -> Any:
+    """A curve's mean height up to that step. A point stands for the steps since the one before, and the last holds."""
+    edges = np.concatenate([[0], np.minimum(steps[:-1], until), [until]])
+    return values @ np.diff(edges) / until if until else values[..., -1]
+
+
 def probability_of_improvement(*strata: np.ndarray, axis: int = -1) -> Any:
     """The chance that a run of one variant beats a run of another, averaged over envs. A tie counts as half.
 

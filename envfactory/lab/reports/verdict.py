@@ -65,7 +65,7 @@ def verdict_on_env(ranking: Ranking[Variant], measure: Measure) -> str:
         )
     return (
         f"Every variant ends with exactly the same score, {number(best.score)}, which may be the most or the least "
-        "that there is. Their learning curves differ."
+        "that there is. Their learning curves differ, and --over training ranks those."
     )
 
 

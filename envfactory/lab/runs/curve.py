@@ -1,21 +1,18 @@
 """Scoring a learner at intervals, and timing it in between."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 from envfactory.config.settings import Config
-from envfactory.errors import DataError
 from envfactory.lab.learners.evaluation import Score
 
 
 class Curve:
-    def __init__(self, config: Config, score: Callable[[], Score], on_progress: Callable[[int], None]) -> None:
+    def __init__(self, config: Config, score: Callable[[int], Score], on_progress: Callable[[int], None]) -> None:
         self._steps, self._times = config.steps, config.evaluation.times
         self._score, self._on_progress = score, on_progress
-        self._points: list[dict[str, float]] = []
-        self._scores: list[Score] = []
+        self._scores: list[tuple[int, Score]] = []
         self._taken, self._due = 0, self._steps / self._times
         self._clock, self._steps_before_clock = time.perf_counter(), 0
 
@@ -34,29 +31,20 @@ class Curve:
         seconds, final = time.perf_counter() - self._clock, self._add_point()
         return {
             "steps": self._taken,
-            "episodes": len(final.returns),
-            "mean_return": final.mean,
-            "returns": final.returns,
-            "returns_by_group": final.by_group,
-            "returns_by_agent": final.by_agent,
-            "returns_by_entry": final.by_entry,
-            "cut_off": final.cut_off,
-            "curve": self._points,
-            "metrics": _along_the_curve([score.metrics for score in self._scores]),
+            **final,
+            "curve": [{"steps": steps, "mean_return": score["mean_return"]} for steps, score in self._scores],
+            "metrics": _along_the_curve([score["metrics"] for _, score in self._scores]),
             "metrics_by_group": {
-                name: _along_the_curve([score.metrics_by_group.get(name, {}) for score in self._scores])
-                for name in final.metrics_by_group
+                name: _along_the_curve([score["metrics_by_group"].get(name, {}) for _, score in self._scores])
+                for name in final["metrics_by_group"]
             },
             "seconds": seconds,
             "steps_per_second": (self._taken - self._steps_before_clock) / seconds,
         }
 
     def _add_point(self) -> Score:
-        started, found = time.perf_counter(), self._score()
-        if not math.isfinite(found.mean):
-            raise DataError(f"the mean return after {self._taken:,} steps is {found.mean}. Mend the env's reward.")
-        self._points.append({"steps": self._taken, "mean_return": found.mean})
-        self._scores.append(found)
+        started, found = time.perf_counter(), self._score(self._taken)
+        self._scores.append((self._taken, found))
         self._clock += time.perf_counter() - started
         return found
 

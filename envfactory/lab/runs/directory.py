@@ -31,7 +31,7 @@ RUNNING = "running"  # only in a report: a file can't say it, since a kill would
 
 # What a result's values look like. A list gives the shape of each item, and the key `str` that of each value.
 _SHAPES: dict[str, Any] = {
-    **dict.fromkeys(("steps", "episodes", "mean_return", "cut_off", "seconds", "steps_per_second"), float),
+    **dict.fromkeys(("steps", "episodes", "mean_return", "cut_off", "seconds", "steps_per_second", "started"), float),
     "error": str,
     "returns": [float],
     "returns_by_group": {str: float},

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class Run:
         self.config, self._health = resolved(config), Health()
         self.learner = read_learner(self.config.learner)[0]
         self._env = self._build()
-        if self.learner._resets_each_env and not getattr(self._env, "resets_partly", True):
+        if self.learner._resets_each_env and config.backend != "sync" and not getattr(self._env, "resets_partly", True):
             # The config means the same on sync, and config.yaml will say that it ran there.
             self.close()
             self.config = self.config.replace(backend="sync")
@@ -54,7 +55,8 @@ class Run:
 
     def _build(self) -> Any:
         """It records nothing until `execute`, which knows the directory."""
-        return build(self.config.replace(record=False), watcher=self._health.watch)
+        layout = self.config.agent_layout if "_target_" in self.config.learner else "dict"  # ours ask agent by agent
+        return build(self.config.replace(record=False, agent_layout=layout), watcher=self._health.watch)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -67,17 +69,17 @@ class Run:
         """Train, score, and fill the directory. Returns what `result.json` holds."""
         config = self.config
         about = {"env": config.env, "seed": config.seed, "versions": installed_versions()}
-        about["working_directory"] = os.getcwd()
+        about |= {"working_directory": os.getcwd(), "started": time.time_ns() // 1000}
         files.write_result(directory, {"status": files.UNFINISHED} | about)
         if self._restored is not None:
             config = config.replace(restore=str(files.keep_restored(directory, self._restored)))
         write_atomically(directory / files.CONFIG, as_yaml(config.as_mapping()).encode())
-        recorded_in = Path(config.record) if isinstance(config.record, str) else directory if config.record else None
+        record = Path(config.record).absolute() if isinstance(config.record, str) else directory
         try:
-            if recorded_in:
-                start_record(recorded_in, self.config, plan_of(self._env), by_run=True)
-                adapter_of(self._env)._record_to(recorded_in)
-            result = {"status": files.OK} | self.train(on_progress) | about
+            start_record(record, self.config, plan_of(self._env), by_run=True)
+            recorder = adapter_of(self._env)._record_to(record)
+            result = {"status": files.OK} | self.train(on_progress, record) | about
+            recorder.flush()
             files.write_weights(directory, self.learner.weights())
         except (Exception, SystemExit) as error:
             files.write_result(directory, files.failure(error) | about)
@@ -85,8 +87,7 @@ class Run:
         finally:  # whatever went wrong, the statistics are whole
             self.pipeline.save(directory / files.PIPELINE)
         files.write_result(directory, result)
-        if recorded_in:  # its episodes also hold those that the scoring played and did not count
-            attempts.note(recorded_in, result=result)
+        attempts.note(record, result=result)
         return result
 
     def score(self) -> Score:
@@ -94,9 +95,11 @@ class Run:
         with contextlib.closing(Evaluator(self._env)) as evaluator:
             return evaluator.score(self.learner.act)
 
-    def train(self, on_progress: Callable[[int], None] = lambda steps: None) -> dict[str, Any]:
-        with contextlib.closing(Evaluator(self._env)) as evaluator:
-            curve = Curve(self.config, lambda: evaluator.score(self.learner.act), on_progress)
+    def train(
+        self, on_progress: Callable[[int], None] = lambda steps: None, record: Path | None = None
+    ) -> dict[str, Any]:
+        with contextlib.closing(Evaluator(self._env, record)) as evaluator:
+            curve = Curve(self.config, lambda steps: evaluator.score(self.learner.act, steps), on_progress)
             self.learner.learn(self._env, self.config.steps, curve.advance)
             measured = curve.finish()
         advice = [*self.warnings, *self._health.findings(self.config.silence)]

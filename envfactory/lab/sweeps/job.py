@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 
+from envfactory.envs.records.pool import PIPELINE
 from envfactory.envs.records.record import MANIFEST
 from envfactory.errors import exit_status
 from envfactory.files import write_atomically
@@ -33,7 +34,9 @@ def supervise(directory: Path, config: bytes, conditions: Conditions) -> None:
     with filelock.FileLock(directory / LOCK):
         if read_result(directory).get("status") == OK:
             return
-        if (directory / MANIFEST).exists():  # the learner starts anew, and so must the record
+        if (directory / MANIFEST).exists() or (
+            directory / PIPELINE
+        ).exists():  # the learner starts anew, and so must the record
             set_aside(directory)
         write_result(directory, {"status": UNFINISHED})
         write_atomically(directory / CONFIG, config)
@@ -75,7 +78,7 @@ def _work(directory: Path) -> None:
 
     config = read_config(directory / CONFIG)
     # Jobs would mix their records and videos in one folder.
-    config.record = bool(config.record)
+    config.record = False
     wrappers = tuple(
         dataclasses.replace(spec, params=spec.params | {"folder": str(directory / "videos")})
         if spec.type == "record_video"

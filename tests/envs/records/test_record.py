@@ -21,7 +21,7 @@ import envfactory
 from envfactory import ConfigError, Pipeline
 from envfactory.envs.adapters import batched
 from envfactory.envs.records import record
-from envfactory.lab.reports.episodes import read_episodes
+from envfactory.envs.records.episodes import read_episodes
 
 
 class Counts(gym.Env):
@@ -287,7 +287,7 @@ def test_a_run_records_in_its_directory_and_explain_does_not(cli):
         cli("run", *arguments, "hydra.run.dir=out")
     assert cli("evaluate", "out").status == 0
     assert (len(recorded()), len(recorded("evaluation"))) == (3, 1)
-    assert json.loads(Path("out/earlier/record.json").read_text())["version"] == 1
+    assert json.loads(Path("out/earlier/record.json").read_text())["version"] == 2
 
 
 @pytest.mark.parametrize(
