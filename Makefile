@@ -3,11 +3,12 @@ BIN := .venv/bin
 # Libraries that the tests try us with. Their own requirements are viewers and loggers that no test opens.
 PEERS := chex gym gym-notices gymnasium-robotics gymnax jaxmarl jaxtyping mo-gymnasium pyvers rsl-rl-lib rware seaborn \
 	skrl tensordict toolz torchrl vmas wadler-lindig
-# Those that need an older MuJoCo than the others, and ManiSkill, which shares much with them. A line for each simulator.
+# Those that need an older MuJoCo than the others, and ManiSkill, which shares much with them. mjlab pins its rsl_rl.
 MUJOCO311_PEERS := 'mujoco~=3.11.0' \
 	brax playground jaxopt ml-collections 'mujoco-mjx~=3.11.0' \
 	mjlab 'mujoco-warp~=3.11.0' warp-lang tyro docstring-parser typeguard trimesh viser mjviser mediapy msgspec zstandard \
-	ipython \
+	ipython traitlets stack-data executing asttokens pure-eval rsl-rl-lib==5.4.2 wandb xxhash \
+	opentelemetry-exporter-otlp-proto-common \
 	mani-skill sapien dacite tabulate transforms3d pytorch_kinematics==0.7.6 arm-pytorch-utilities pytorch-seed defusedxml \
 	'huggingface_hub<1'
 # The newest Python that all our dependencies have wheels for: a version for uv to find, or a path.
@@ -31,8 +32,10 @@ test: .venv/.dev
 trials: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -q -m trial
 
+# mjlab imports wandb. Warp keeps the kernels that it compiles.
 trials-mujoco311: .venv/.mujoco311
-	.venv/mujoco311/bin/python -m pytest -n 2 --dist loadfile -q tests/mujoco311
+	WANDB_MODE=disabled WANDB_ERROR_REPORTING=false WARP_CACHE_PATH=$(CURDIR)/.venv/warp \
+		.venv/mujoco311/bin/python -m pytest -n 2 --dist loadfile -q tests/mujoco311
 
 # Also checks that the extra rllib resolves. It pins an older Gymnasium, so it is no part of the extra dev.
 test-lowest: .venv/.dev

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
     from stable_baselines3.common.vec_env import VecEnv
 
-__all__ = ["to_rllib", "to_sb3"]
+    from envfactory.interop.trainers.rsl_rl import RslRlEnv
+
+__all__ = ["to_rllib", "to_rsl_rl", "to_sb3"]
 
 
 def to_sb3(env: object) -> "VecEnv":
@@ -30,6 +32,26 @@ def to_sb3(env: object) -> "VecEnv":
     from envfactory.interop.trainers.sb3.normalize import as_vec_env
 
     return as_vec_env(env)
+
+
+def to_rsl_rl(env: object) -> "RslRlEnv":
+    """One of our vector envs as rsl_rl's runners take it, in place of a simulator's own wrapper. It resets the env.
+
+    A runner that is built on it saves the statistics in its checkpoints, and loads them from there. The entries of a
+    Dict are its observation groups, and any other observation is the group `policy`.
+
+    Args:
+        env: What `make`, `wrap` or `make_eval` returned, with no wrapper round it.
+
+    Examples:
+        >>> envs = envfactory.make("mujoco", "env=Pendulum-v1", "num_envs=4", "autoreset=same_step")
+        >>> envfactory.to_rsl_rl(envs).get_observations()["policy"].shape
+        torch.Size([4, 3])
+    """
+    require("rsl_rl")
+    from envfactory.interop.trainers.rsl_rl import RslRlEnv
+
+    return RslRlEnv(env)
 
 
 def to_rllib(algorithm_config: "AlgorithmConfig", *config: Source) -> "AlgorithmConfig":

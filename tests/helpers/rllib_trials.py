@@ -42,7 +42,7 @@ def assert_raw_return_is_rllibs(result):
 
 
 def one_agent():
-    config = "env=trainer_envs:Logged", "filters=mean_std", "rewards=normalize"
+    config = "env=trainer_envs:Logged", "filters=mean_std", "rewards=normalize", "metrics.time=max"
     algorithm = envfactory.to_rllib(small_ppo(runners=2), *config).build_algo()
     for _ in range(2):
         result = algorithm.train()
@@ -57,7 +57,7 @@ def one_agent():
     assert held["count"] == len(shown) > 160
     np.testing.assert_allclose([*held["mean"], *held["var"]], [shown.mean(), shown.var()], rtol=1e-5)
     assert result["env_runners"]["raw_return_mean"] == 70 != result["env_runners"]["episode_return_mean"]
-    assert result["evaluation"]["env_runners"]["episode_return_mean"] == 70
+    assert result["evaluation"]["env_runners"]["episode_return_mean"] == 70 and result["env_runners"]["time_mean"] == 7
 
     checkpoint = algorithm.save_to_path(os.path.abspath("checkpoint"))
     algorithm.stop()

@@ -116,7 +116,7 @@ class Logged(gym.Env):
 
     def step(self, action):
         self.time += 1
-        return self.look(), 10.0, self.time == 7, False, {}
+        return self.look(), 10.0, self.time == 7, False, {"time": self.time}
 
     def look(self):
         self.shown.append(np.float32(self.np_random.normal(5, 2)))

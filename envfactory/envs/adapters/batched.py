@@ -3,34 +3,40 @@
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorWrapper
 
-from envfactory.arrays import Array, Arrays, Library, Tree, lies_on_host
-from envfactory.compiler import trees
-from envfactory.config.settings import Config
+from envfactory.arrays import Array, Arrays, Tree
 from envfactory.envs.adapters.base import Seeds
+from envfactory.envs.adapters.in_batch import InBatch
 from envfactory.envs.adapters.vector import FLAGS, Info, SingleAgentVectorEnv, StepResult
 from envfactory.envs.simulators.batched import ENDING_KEYS, FINAL_KEYS, Batched
-from envfactory.pipeline.plan import REWARDS, Plan
+from envfactory.envs.simulators.robotics import Unwrapped, is_read_by_trainers
+from envfactory.errors import DataError, suggest
+from envfactory.pipeline.plan import REWARDS
+from envfactory.stages.rewards import AddInfo
 
 
-class BatchedEnv(SingleAgentVectorEnv):
-    """The first observations show the library and the device. On the CPU, arrays are viewed as NumPy's.
+class BatchedEnv(InBatch, SingleAgentVectorEnv, VectorWrapper):  # skrl knows an env by its direct bases
+    """The flags, and the simulator's own entries of `info`, are passed on as they are."""
 
-    The flags, and the simulator's own entries of `info`, are passed on as they are.
-    """
+    env: Batched
 
-    def __init__(self, env: Batched, config: Config, plan: Plan) -> None:
-        super().__init__(env, config, plan)
-        self._theirs: Library | None = None
+    @property
+    def simulator(self) -> Any:
+        """The library's own env, beneath all wrappers and stages."""
+        return self.env.simulator
+
+    @property
+    def unwrapped(self) -> Any:
+        return Unwrapped(self.simulator, self) if is_read_by_trainers(self.simulator) else self.env.unwrapped
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None, env_ids: Array = None) -> tuple[Tree, Info]:
         shown, info = super().reset(seed=seed, options=self.env.read_options(options, env_ids))
         return self._give(shown), info | {key: self._give(info[key]) for key in ("raw_obs", "_raw_obs") if key in info}
 
-    def _simulate(self, actions: Tree) -> StepResult:
-        return self.env.step(self._give(actions))
-
     def _follow(self, raw: Tree, raw_rewards: Array, terminated: Array, truncated: Array, given: Info) -> StepResult:
+        if self._info_keys and not self._library.checks:
+            self._require_info_keys(given)
         shown, rewards, _, _, info = super()._follow(raw, raw_rewards, terminated, truncated, {**given})
         if "final_observation" in info and "final_obs" in info:
             info["final_observation"] = info["final_obs"]
@@ -38,34 +44,21 @@ class BatchedEnv(SingleAgentVectorEnv):
         rewards = (self._theirs or self._library).like_float(self._give(rewards), raw_rewards)
         return self._give(shown), rewards, terminated, truncated, info
 
-    def __del__(self) -> None:
-        """Gymnasium 1.2 would close the simulator, which is its owner's, also after a refused `wrap`."""
-
-    def _seeds(self, given: Seeds, envs: np.ndarray | None = None) -> Any:
-        """Such a simulator has one random stream, and so takes one seed."""
-        seeds = super()._seeds(given, envs)
-        return seeds[0] if given is None and seeds else seeds
-
-    def _mask_for_env(self, mask: np.ndarray) -> Array:
-        return self._theirs.from_numpy(mask) if self._theirs else mask.copy()
-
-    def _meet(self, observations: Tree) -> None:
-        if self._theirs is None:
-            leaf = next(one for one in self._part.raw_observations.split(observations) if hasattr(one, "dtype"))
-            self._theirs = Library.of(leaf)
-            if not lies_on_host(leaf):
-                self._runner.change(library=self._theirs)
-                self._use(self._theirs)
+    def _require_info_keys(self, info: Info) -> None:
+        """A stage on a device can't refuse a value, but the host sees that a key is missing."""
+        known = {*info, *info.get("final_info", ())}
+        for bound in self._plan.stages:
+            if isinstance(stage := bound.stage, AddInfo) and stage.default is None:
+                missing = [key for key in stage.info_keys if key not in known]
+                if missing and not self._envs_over().all():  # a step that only resets need have none
+                    raise DataError(
+                        f"{bound.spec.path}: the simulator has no {missing[0]} in its info. "
+                        f"{suggest(missing[0], known)} If it gives it only at times, set the stage's default."
+                    )
 
     def _forget_endings(self, info: Info) -> None:
         for key in ENDING_KEYS & info.keys():
             del info[key]
-
-    def _give(self, value: Tree) -> Tree:
-        """What we made, as the simulator's own kind of array."""
-        if (theirs := self._theirs) is None or theirs.host or not self._library.host:
-            return value
-        return trees.mapped(lambda x: theirs.adopt(x) if isinstance(x, np.ndarray) and x.dtype != object else x, value)
 
     def _with_final_observations(self, raw: Tree, done: Array, info: Info) -> Tree:
         final, nest = next((info[key] for key in FINAL_KEYS if key in info), None), self._part.raw_observations

@@ -1,16 +1,21 @@
 """Simulators that step many envs by themselves, as Isaac Lab's, ManiSkill's and mjlab's do."""
 
+import contextlib
 import inspect
-from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from envfactory.arrays import Array, Library
+from envfactory.arrays import Array, Library, Tree
 from envfactory.config.settings import Config
-from envfactory.envs.simulators.layers import layers
+from envfactory.envs.simulators.foreign_spaces import gymnasium_space
+from envfactory.envs.simulators.layers import holder, layers
+from envfactory.envs.simulators.random_streams import RandomStreams
+from envfactory.envs.simulators.robotics import ISAAC_LAB, MANISKILL, MJLAB, is_from, known_autoreset
 from envfactory.errors import ConfigError, DataError
+from envfactory.spaces.nest import nest_of
 
 FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's and ManiSkill's
 # Some simulators leave these in `info` long after an episode's end, or give them in every step.
@@ -26,24 +31,41 @@ def is_batched(env: object) -> bool:
     core: Any = getattr(env, "unwrapped", env)
     if not (hasattr(core, "num_envs") and hasattr(core, "single_action_space")):
         return False
-    return getattr(env, "action_space", None) != core.single_action_space  # or a wrapper has taken one env out
+    if getattr(env, "action_space", None) != core.single_action_space:
+        return True
+    # A wrapper has taken one env out, unless it shows a batch of one and takes a lone action, as ManiSkill does.
+    return is_from(core, MANISKILL) and getattr(env, "observation_space", None) == core.observation_space
 
 
 class Batched(VectorEnv):
     """Any such simulator as a `VectorEnv`."""
 
+    streams: RandomStreams | None = None
+
     def __init__(self, env: Any) -> None:
-        read = getattr(env, "get_wrapper_attr", partial(getattr, env))
-        self.env, self.num_envs = env, int(read("num_envs"))
-        self.single_observation_space = read("single_observation_space")
-        self.single_action_space = read("single_action_space")
+        self.env, self.num_envs = env, int(_attribute(env, "num_envs"))
+        self.single_observation_space = gymnasium_space(_attribute(env, "single_observation_space"))
+        self.single_action_space = gymnasium_space(_attribute(env, "single_action_space"))
         self.metadata, self.render_mode = dict(getattr(env, "metadata", {})), getattr(env, "render_mode", None)
         self._word = _word_for_partial_reset(env)
         self.resets_partly = self._word is not None
+        self._is_isaac_lab = is_from(self.unwrapped, ISAAC_LAB)
+        # A vector env of single envs, such as Gymnasium's, knows their attributes.
+        self.singles = next((layer for layer in layers(env) if hasattr(layer, "set_attr")), None)
 
     @property
     def unwrapped(self) -> Any:
         return getattr(self.env, "unwrapped", self.env)
+
+    @property
+    def simulator(self) -> Any:
+        """The library's own env, also where we have made a vector env of it."""
+        core = self.unwrapped
+        return core.simulator.env if getattr(core, "applies_wrappers", False) else core
+
+    def holder_of(self, name: str) -> Any:
+        found = holder(self.env, name)
+        return found if hasattr(found, name) else self.simulator
 
     def read_options(self, options: dict | None, env_ids: Array = None) -> dict:
         """The options for `reset`, with a `reset_mask` if they or `env_ids` name envs in any simulator's words."""
@@ -78,7 +100,9 @@ class Batched(VectorEnv):
                 named[self._word] = mask if self._word == _MASK else Library.of(mask).xp.nonzero(mask)[0]
             if self._word in named:
                 (arguments if self._word == _ENV_IDS else options)[self._word] = named[self._word]
-        observations, info = self.env.reset(seed=self._fitted(seed), options=options or None, **arguments)
+        env = _beneath_checkers(self.env) if arguments else self.env
+        with self._own_streams():
+            observations, info = env.reset(seed=self._fitted(seed), options=options or None, **arguments)
         return observations, {key: value for key, value in info.items() if key not in ENDING_KEYS}
 
     def _fitted(self, seed: Any) -> Any:
@@ -88,7 +112,34 @@ class Batched(VectorEnv):
         return seed % (2**31 - self.num_envs + 1) if isinstance(seed, int) and seed > 0 else seed
 
     def step(self, actions: Any) -> Any:
-        return self.env.step(actions)
+        with self._own_streams():
+            return self.env.step(self._in_columns(actions) if self._is_isaac_lab else actions)
+
+    def _own_streams(self) -> contextlib.AbstractContextManager[None]:
+        return self.streams.in_use() if self.streams else contextlib.nullcontext()
+
+    def _in_columns(self, actions: Tree) -> Tree:
+        """Isaac Lab takes a batch of discrete actions as a column."""
+        nest = nest_of(self.single_action_space, "action")
+        pairs = zip(nest.leaves, nest.split(actions), strict=True)
+        return nest.join([batch[:, None] if isinstance(leaf, spaces.Discrete) else batch for leaf, batch in pairs])
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """One simulator is called once, and answers for all its envs."""
+        if self.singles is not None:
+            return self.singles.call(name, *args, **kwargs)
+        found = getattr(self.holder_of(name), name)
+        return (found(*args, **kwargs) if callable(found) else found,) * self.num_envs
+
+    get_attr = call
+
+    def set_attr(self, name: str, values: Any) -> None:
+        if self.singles is not None:
+            return self.singles.set_attr(name, values)
+        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(each) != self.num_envs or any(one is not each[0] for one in each):
+            raise DataError(f"one simulator has one {name} for all its envs. Give that, or a list that repeats it.")
+        return setattr(self.holder_of(name), name, each[0])
 
     def render(self) -> Any:
         return self.env.render()
@@ -103,7 +154,7 @@ class Batched(VectorEnv):
         """Also those beneath its wrappers, such as `possible_agents`, `state_space` and `max_steps`."""
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
-        return getattr(self.env, "get_wrapper_attr", partial(getattr, self.env))(name)
+        return getattr(holder(self.env, name), name)
 
 
 def on_host(values: Any) -> np.ndarray:
@@ -124,14 +175,21 @@ def _word_for_partial_reset(env: Any) -> str | None:
     """None where nothing shows that it can reset some envs alone: most simulators ignore options they don't know."""
     if (says := _attribute(env, "resets_partly")) is not None:
         return _MASK if says else None
-    if _takes_env_ids(env):
+    if _takes_env_ids(_beneath_checkers(env)):
         return _ENV_IDS
-    if _is_from(core := getattr(env, "unwrapped", env), "mani_skill"):
+    if is_from(core := getattr(env, "unwrapped", env), MANISKILL):
         return _ENV_IDX
-    obeys = isinstance(core, SyncVectorEnv | AsyncVectorEnv) or _is_from(core, "ale_py")
+    obeys = isinstance(core, SyncVectorEnv | AsyncVectorEnv) or is_from(core, "ale_py")
     # Gymnasium defines that mode by `reset_mask`.
     promises = getattr(env, "metadata", {}).get("autoreset_mode") in (AutoresetMode.DISABLED, "Disabled")
     return _MASK if obeys or promises else None
+
+
+def _beneath_checkers(env: Any) -> Any:
+    """`gymnasium.make` adds these, which change nothing and don't pass `env_ids` on."""
+    while isinstance(env, wrappers.OrderEnforcing | wrappers.PassiveEnvChecker):
+        env = env.env
+    return env
 
 
 def _takes_env_ids(env: Any) -> bool:
@@ -139,7 +197,7 @@ def _takes_env_ids(env: Any) -> bool:
 
 
 def _ignores_options(core: Any) -> bool:
-    return _takes_env_ids(core) or type(core).__module__.startswith("gymnasium.")
+    return _takes_env_ids(core) or is_from(core, ISAAC_LAB) or type(core).__module__.startswith("gymnasium.")
 
 
 def _declared_autoreset(env: Any) -> AutoresetMode | None:
@@ -147,19 +205,13 @@ def _declared_autoreset(env: Any) -> AutoresetMode | None:
     metadata, core = getattr(env, "metadata", {}), getattr(env, "unwrapped", env)
     if (declared := metadata.get("autoreset_mode")) is None:
         return None
-    if _is_from(core, "mani_skill"):  # it declares the same whether or not it restarts
-        return AutoresetMode.SAME_STEP if _attribute(env, "auto_reset") else AutoresetMode.DISABLED
     if metadata is getattr(core, "metadata", None):
         declared = getattr(core, "autoreset_mode", declared)
     return next((mode for mode in AutoresetMode if declared in (mode, mode.value)), None)
 
 
 def _attribute(env: Any, name: str) -> Any:
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
-
-
-def _is_from(core: object, package: str) -> bool:
-    return any(base.__module__.partition(".")[0] == package for base in type(core).__mro__)
+    return getattr(holder(env, name), name, None)
 
 
 def config_for(env: Batched, config: Config, evaluation: bool) -> Config:
@@ -177,12 +229,22 @@ def config_for(env: Batched, config: Config, evaluation: bool) -> Config:
             f"num_envs is {config.num_envs}, but {config.env} made {env.num_envs} envs. "
             "Give it an argument called num_envs, or set num_envs=null."
         )
-    mode = AutoresetMode[config.autoreset.upper()] if config.autoreset_is_given else _declared_autoreset(env.env)
+    name, known = type(env.unwrapped).__name__, known_autoreset(env.env)
+    mode = (
+        AutoresetMode[config.autoreset.upper()] if config.autoreset_is_given else known or _declared_autoreset(env.env)
+    )
+    if known and known is not mode:
+        raise ConfigError(
+            f"autoreset is {config.autoreset}, but this {name} works as {known.name.lower()}. Remove it. mjlab and "
+            "ManiSkillVectorEnv choose with their own auto_reset."
+        )
     if mode is None:
         raise ConfigError(
-            f"{type(env.unwrapped).__name__} has no AutoresetMode in metadata['autoreset_mode'] to say when it resets "
-            "an env. Set autoreset=same_step if it does so in the step that ends the episode, as Isaac Lab and mjlab "
-            "do, autoreset=next_step if in the step after, or autoreset=disabled if never."
+            f"{name} has no AutoresetMode in metadata['autoreset_mode'] to say when it resets an env. Set "
+            "autoreset=same_step if it does so in the step that ends the episode, autoreset=next_step if in the step "
+            "after, or autoreset=disabled if never."
         )
+    if evaluation and is_from(env.unwrapped, MJLAB, ISAAC_LAB):  # its seed would restart the training env's streams
+        env.streams = RandomStreams()
     env.metadata["autoreset_mode"] = mode
     return config.replace(num_envs=env.num_envs, autoreset=mode.name.lower())

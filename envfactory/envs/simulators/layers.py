@@ -14,6 +14,12 @@ def layers(env: Any) -> Iterator[Any]:
         env = held.get("env", held.get("aec_env"))
 
 
+def holder(env: Any, name: str) -> Any:
+    """The outermost layer that has this attribute, or else the innermost."""
+    core = getattr(env, "unwrapped", env)
+    return next((layer for layer in layers(env) if hasattr(layer, name)), core)
+
+
 class Transparent(gym.Wrapper):
     """A layer that we put beneath someone else's wrapper."""
 

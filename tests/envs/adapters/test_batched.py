@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import envfactory
 from envfactory import ConfigError
-from envfactory.envs.adapters import batched
+from envfactory.envs.adapters import in_batch
 from envfactory.spaces import batch
 
 STACKS = {
@@ -35,7 +35,7 @@ MODES = ["next_step", "same_step", "disabled"]
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Tensors on the CPU take the path that those on a GPU do."""
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: False)
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: False)
 
 
 def play(env, convert=np.asarray, steps=9):
@@ -82,7 +82,7 @@ def test_on_a_device_it_equals_our_own_vector_env(library, mode, as_on_a_gpu):
 )
 @pytest.mark.parametrize("on_host", [True, False])
 def test_each_way_of_giving_last_observations(library, finals, on_host, monkeypatch):
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host or library == "numpy")
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: on_host or library == "numpy")
     assert_as_our_own_vector_env(library, "same_step", finals)
 
 
@@ -203,7 +203,7 @@ def test_no_array_is_shared_with_the_caller_or_the_simulator(where, mode, stacks
             if step == 4 or (mode == "disabled" and done.any()):
                 yield env.reset(options={"reset_mask": done | convert(np.arange(3) == 0)})
 
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: where != "device")
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: where != "device")
     expected = [plain(arrays) for arrays in the_callers_arrays(BatchedTapes)]
     assert [plain(arrays) for arrays in [*the_callers_arrays(Scribbling)]] == expected
     for arrays, values in zip(the_callers_arrays(BatchedTapes), expected, strict=True):
@@ -214,7 +214,7 @@ def test_no_array_is_shared_with_the_caller_or_the_simulator(where, mode, stacks
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 @pytest.mark.parametrize("on_host", [True, False])
 def test_steps_may_go_in_and_out_of_inference_mode(on_host, mode, monkeypatch):
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host)
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: on_host)
     env, other = (envfactory.wrap(BatchedTapes(mode=mode), STACKS, "~connectors.grayscale") for _ in range(2))
     with torch.inference_mode():
         env.reset(seed=0)
@@ -230,7 +230,7 @@ def test_steps_may_go_in_and_out_of_inference_mode(on_host, mode, monkeypatch):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: cloudpickle.loads(cloudpickle.dumps(env))])
 @pytest.mark.parametrize("on_host", [True, False])
 def test_a_copy_and_a_checkpoint_go_on_alike(on_host, duplicate, monkeypatch):
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host)
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: on_host)
     env, resumed = (scenarios.wrap("torch", "same_step", scenarios.RICH) for _ in range(2))
     env.reset(seed=0), resumed.reset(seed=9), env.step(torch.ones(3, 2))
     copied = duplicate(env)
@@ -294,8 +294,6 @@ def test_gymnasiums_jax_vector_env():
 
 
 def test_a_simulator_that_is_a_gymnasium_env_and_does_not_say_how_it_resets():
-    """As Isaac Lab's are."""
-
     class Lab(gym.Env):
         def __init__(self):
             self.inner = inner = BatchedTapes(mode="same_step", finals=None)
@@ -349,13 +347,61 @@ def test_sb3_gives_each_env_what_a_simulator_logs_for_all():
     assert all(infos[row]["log"] == {"level": 2.0} for done, infos in steps for row in np.flatnonzero(~done))
 
 
-@pytest.mark.parametrize(("simulator", "message"), [(["torch"], "needs NumPy"), (["numpy", None], "last observation")])
-def test_sb3_refuses_a_simulator_that_it_cannot_use(simulator, message):
-    env = envfactory.to_sb3(envfactory.wrap(Plain(*simulator)))
-    with pytest.raises(ConfigError, match=message):
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_sb3_gets_numpy_arrays_from_any_library(library):
+    def played(library):
+        env = envfactory.to_sb3(envfactory.wrap(Plain(library), "connectors.frame_stack.size=2"))
+        env.seed(0)
+        return [env.reset(), *(env.step(np.zeros((3, 2))) for _ in range(9))]
+
+    found, expected = played(library), played("numpy")
+    assert {type(leaf) for leaf in tree.flatten(found)} == {type(leaf) for leaf in tree.flatten(expected)}
+    tree.map_structure(lambda one, other: np.testing.assert_allclose(one, other, 1e-5), found, expected)
+
+
+def test_sb3_refuses_a_simulator_that_gives_no_last_observations():
+    env = envfactory.to_sb3(envfactory.wrap(Plain(finals=None)))
+    with pytest.raises(ConfigError, match="last observation"):
         env.reset()
         for _ in range(9):
             env.step(np.zeros((3, 2)))
+
+
+def test_sb3_reaches_the_attributes_of_one_simulator():
+    env = envfactory.to_sb3(envfactory.wrap(simulator := Plain()))
+    simulator.level, simulator.doubled = [1, 2], lambda x: 2 * x
+    assert env.has_attr("level") and not env.has_attr("height") and env.get_attr("level", [0]) == [[1, 2]]
+    env.set_attr("level", [3, 4, 5])
+    assert simulator.level == [3, 4, 5] and env.env_method("doubled", 4) == [8] * 3
+    with pytest.raises(ConfigError, match="Plain is one simulator"):
+        env.set_attr("level", 6, [0])
+
+
+@pytest.mark.parametrize("mode", ["sync", pytest.param("async", marks=pytest.mark.trial)])
+def test_sb3_reaches_the_attributes_of_each_of_gymnasiums_envs(mode):
+    simulator = gym.make_vec("Pendulum-v1", 2, mode, {"context": "spawn"} if mode == "async" else {})
+    simulator.set_attr("g", [1, 2])
+    env = envfactory.to_sb3(envfactory.wrap(gym.wrappers.vector.ClipAction(simulator)))
+    assert env.has_attr("g") and not env.has_attr("h") and env.get_attr("g", [1]) == [2]
+    with pytest.raises(AttributeError):
+        env.get_attr("h")
+    env.set_attr("g", 3, [0] if mode == "sync" else None)
+    assert env.env_method("get_wrapper_attr", "g") == [3, 2 if mode == "sync" else 3]
+    env.close()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_misspelt_info_key_is_an_error(on_host, mode, monkeypatch):
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: on_host)
+    misspelt = "rewards.add_info.weights.cots=1"
+    env, lenient = (
+        envfactory.wrap(BatchedTapes(mode=mode), misspelt, f"rewards.add_info.default={d}") for d in ("null", 0)
+    )
+    env.reset(seed=0), lenient.reset(seed=0)
+    assert lenient.step(torch.zeros(3, 2))[1].isfinite().all()
+    with pytest.raises(envfactory.DataError, match=r"rewards.add_info.*cots.*cost"):
+        env.step(torch.zeros(3, 2))
 
 
 def test_a_refusal_names_the_cause_and_leaves_the_env_open():

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 import envfactory
 from envfactory import ConfigError, DataError
-from envfactory.envs.adapters import batched
+from envfactory.envs.adapters import in_batch
 
 STACK = "connectors.frame_stack={size:2,axis:0}"
 IDLE = torch.zeros(3, 1)
@@ -52,7 +52,7 @@ class Lab(Ages):
 
 
 class Skill(Ages):
-    """It is known by its package, as ManiSkill 3.0's envs are."""
+    """It is known by its package. The real ManiSkill needs a GPU for more than one env."""
 
     __module__, auto_reset = "mani_skill.envs", True
 
@@ -66,7 +66,7 @@ class Masked(Ages):
 
 @pytest.fixture(params=["cpu", "as on a gpu"])
 def either_path(request, monkeypatch):
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: request.param == "cpu")
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: request.param == "cpu")
 
 
 def started(simulator, *config):
@@ -93,13 +93,6 @@ def test_a_given_autoreset_wins(given, declares):
 def test_what_one_simulator_declares_is_not_given_to_its_evaluation_env():
     other = Ages(declares=AutoresetMode.NEXT_STEP)
     assert envfactory.make_eval(envfactory.wrap(Ages()), around=other).autoreset_mode is AutoresetMode.NEXT_STEP
-
-
-def test_maniskill_that_does_not_restart_is_not_taken_at_its_word():
-    simulator = Skill()
-    assert envfactory.wrap(simulator).autoreset_mode is AutoresetMode.SAME_STEP
-    simulator.auto_reset = False
-    assert envfactory.wrap(simulator).autoreset_mode is AutoresetMode.DISABLED
 
 
 @pytest.mark.parametrize(

@@ -139,3 +139,15 @@ def test_evaluation_ends_wherever_episodes_are_reported(layout, key):
     config = "env=trainer_envs:Logged", "rewards=sign", f"episode_key={key}", *layout.split()
     env = envfactory.to_sb3(envfactory.make(*config))
     assert evaluate_policy(A2C("MlpPolicy", env), env, 2, warn=False)[0] == (70 if key == "game" else 7)
+
+
+def test_metrics_reach_sb3_through_a_skip():
+    config = "env=trainer_envs:Logged", "num_envs=2", "metrics.time=sum", "wrappers.frame_skip.skip=2"
+    model = A2C("MlpPolicy", envfactory.to_sb3(envfactory.make(*config))).learn(10)
+    assert [episode["time"] for episode in model.ep_info_buffer] == [28, 28]
+
+
+def test_stacked_agents_are_refused():
+    env = envfactory.make("env=mpe/simple_spread-v4", "num_envs=2", "agent_layout=stacked")
+    with pytest.raises(envfactory.ConfigError, match="Remove agent_layout"):
+        envfactory.to_sb3(env)

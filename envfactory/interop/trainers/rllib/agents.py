@@ -23,6 +23,7 @@ class Agents(MultiAgentEnv):
         self.observation_space = dict_space(self.observation_spaces)
         self.action_space = dict_space(self.action_spaces)
         self.render_mode = getattr(env, "render_mode", None)
+        self.metadata = {**self.metadata, "is_parallelizable": not self._takes_turns}
         super().__init__()
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:

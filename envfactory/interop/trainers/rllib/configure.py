@@ -53,7 +53,7 @@ def _refuse_replay_while_learning(theirs: AlgorithmConfig, plan: Plan) -> None:
         bound.spec.path
         for group in plan.groups
         for bound in group.stages
-        if bound.statistics and bound not in plan.frozen
+        if bound.statistics and bound not in plan.frozen and not bound.stage.learns_in_fit
     ]
     if learning and theirs.get("replay_buffer_config"):
         raise ConfigError(

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from ray.rllib.utils import force_list
 
 from envfactory.config.load import read_config
@@ -85,12 +86,15 @@ class Runner:
         """RLlib's own returns are sums of what the reward stages gave, so the raw ones are logged beside them."""
         episodes = super().sample(**arguments)  # type: ignore[misc]
         for episode in episodes:
-            if episode.is_done and (raw := self._raw_return(episode)) is not None:
-                self.metrics.log_value(RAW_RETURN, raw, window=self.config.metrics_num_episodes_for_smoothing)
+            for name, value in self._scores(episode).items() if episode.is_done else ():
+                if not np.isnan(value):
+                    self.metrics.log_value(name, value, window=self.config.metrics_num_episodes_for_smoothing)
         return episodes
 
-    def _raw_return(self, episode: Any) -> float | None:
-        """None if there is no report, as when a lost life ends RLlib's episode and not the game."""
-        if not self._plan.blueprint.agents:
-            return (report_in(episode.get_infos(-1), self._ours.episode_key) or {}).get("r")
-        return next((info.get(GAME_RETURN) for info in episode.get_infos(-1).values()), None)
+    def _scores(self, episode: Any) -> dict[str, float]:
+        """NaN where there is no report, as when a lost life ends RLlib's episode and not the game."""
+        infos = [*episode.get_infos(-1).values()] if self._plan.blueprint.agents else [episode.get_infos(-1)]
+        reports = [report_in(info, self._ours.episode_key) or {} for info in infos]
+        scores = {f"{key}_mean": np.mean([one.get(key, np.nan) for one in reports]) for key in self._ours.metrics}
+        raw = infos[0].get(GAME_RETURN) if self._plan.blueprint.agents else reports[0].get("r")
+        return {name: float(value) for name, value in scores.items()} | {RAW_RETURN: np.nan if raw is None else raw}

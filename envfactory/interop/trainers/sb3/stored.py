@@ -109,7 +109,7 @@ class Cut:
         return None
 
     def is_learning(self) -> bool:
-        return not self._plan.frozen.issuperset(self.with_statistics)
+        return not self._plan.frozen.issuperset(one for one in self.with_statistics if not one.stage.learns_in_fit)
 
     def statistics(self) -> list[bytes]:
         """To tell whether they have changed."""

@@ -4,8 +4,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import tree
 
+from envfactory.arrays import to_numpy
+from envfactory.compiler import trees
 from envfactory.envs.adapters import config_of, plan_of, runner_of
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.errors import ConfigError
@@ -53,17 +54,15 @@ class Sb3Env(EnvAccess):
         return [self._relabelling.as_stored(rewards) for rewards in results]
 
     def reset(self) -> Any:
-        observations, info = self.env.reset(seed=self._seeds[0], options=self._reset_options_for_envs())
-        if any(hasattr(leaf, "__dlpack__") and not isinstance(leaf, np.ndarray) for leaf in tree.flatten(observations)):
-            raise ConfigError(
-                "Stable-Baselines3 needs NumPy arrays, and this simulator gives tensors. Convert them before wrap, "
-                "as gymnasium.wrappers.vector.ArrayConversion does."
-            )
+        observations, info = self._on_host(self.env.reset(seed=self._seeds[0], options=self._reset_options_for_envs()))
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = self._by_row(info)
         self._shown_infos = list(self.reset_infos)
         return self._show(observations)
+
+    def _on_host(self, results: Any) -> Any:
+        return trees.mapped(_as_numpy, results) if self._batched else results
 
     def _reset_options_for_envs(self) -> dict | None:
         options = [one or None for one in self._options[: self._envs]]
@@ -77,7 +76,7 @@ class Sb3Env(EnvAccess):
         self._pending = self._actions.read(actions, self.num_envs)
 
     def step_wait(self) -> Any:
-        observations, rewards, terminated, truncated, info = self.env.step(self._env_actions())
+        observations, rewards, terminated, truncated, info = self._on_host(self.env.step(self._env_actions()))
         rewards = self._joined(rewards, np.float32)
         terminated, truncated = self._joined(terminated, bool), self._joined(truncated, bool)
         over = done = terminated | truncated
@@ -117,7 +116,7 @@ class Sb3Env(EnvAccess):
                 self._shown_infos[row].pop(self._config.episode_key, None)
         elif restarting:
             options = {"reset_mask": over[: self._envs].copy()} if self._vector else None
-            observations, info = self.env.reset(options=options)
+            observations, info = self._on_host(self.env.reset(options=options))
             for row, starting in zip(restarting, self._of_rows(info, restarting), strict=True):
                 self._shown_infos[row] = starting
         for row in restarting:
@@ -135,7 +134,8 @@ class Sb3Env(EnvAccess):
         return self._shown
 
     def _now_playing(self) -> np.ndarray:
-        return self._joined(self.env.playing() if self._vector else dict.fromkeys(self.env.agents, True), bool)
+        playing = self._on_host(self.env.playing()) if self._vector else dict.fromkeys(self.env.agents, True)
+        return self._joined(playing, bool)
 
     def _games_over(self, info: dict, playing: np.ndarray) -> np.ndarray:
         return info.get("_final_obs", ~playing.reshape(-1, self._envs).any(axis=0))
@@ -209,6 +209,12 @@ class Sb3Env(EnvAccess):
         ]
 
 
+def _as_numpy(value: Any) -> Any:
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return value
+    return np.array(to_numpy(value))[()]
+
+
 def _check(env: Any) -> None:
     config, groups = config_of(env), plan_of(env).groups
     if not hasattr(env, "pipeline"):
@@ -216,6 +222,8 @@ def _check(env: Any) -> None:
             f"to_sb3 takes an env as make returned it, and this one is inside {type(env).__name__}. Put that wrapper "
             "in the config, as wrappers.mine._target_=package.Wrapper, or put a VecEnvWrapper round to_sb3(env)."
         )
+    if config.agent_layout == "stacked":
+        raise ConfigError("to_sb3 lays the agents out as rows by itself. Remove agent_layout=stacked.")
     if config.num_envs is None and kind_of(env) == "turn_based":
         raise ConfigError(f"{config.env} is turn-based, and Stable-Baselines3 moves all its rows at once.")
     if len({(digest(group.observation_space), digest(group.action_space)) for group in groups}) > 1:
