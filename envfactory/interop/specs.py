@@ -85,7 +85,7 @@ def _read(
     carried = {} if restore else statistics or {}
     given = {} if carried else {"restore": restore, "frozen": frozen}
     given = {name: value for name, value in given.items() if value is not None}
-    read = read_config(config | given | {"env_kwargs": config["env_kwargs"] | env_kwargs})
+    read = read_config(config | given | {"env_kwargs": config["env_kwargs"] | env_kwargs}).replace(is_stored=True)
     read = with_true_limit(read) if spec_version == 1 else read
     return read, functools.partial(_make, index=index, evaluation=evaluation, statistics=carried, frozen=bool(frozen))
 

@@ -229,3 +229,10 @@ def test_torchrl_keeps_the_episodes_of_a_vector_env_apart(mode):
     assert steps["next", "truncated"][0, :, 0].tolist() == [False, False, True] * 2 + [False]
     now, then = steps["observation"][0, :, -1].tolist(), steps["next", "observation"][0, :, -1].tolist()
     assert now[:3] == now[3:6] and then[:2] == now[1:3] and then[2] not in now
+
+
+def test_a_stored_spec_that_unsquashes_unbounded_actions_still_opens():
+    unbounded = {"_target_": "gymnasium.wrappers.ClipAction"}
+    spec = envfactory.make({"env": "Pendulum-v1", "wrappers": {"unbounded": unbounded}}).spec
+    spec.kwargs["config"]["actions"] = {"unsquash": {}}
+    assert gym.make(spec).get_wrapper_attr("pipeline").action([7]).tolist() == [7]
