@@ -29,6 +29,8 @@ def is_batched(env: object) -> bool:
     if isinstance(env, VectorEnv):
         return True
     core: Any = getattr(env, "unwrapped", env)
+    if is_from(core, ISAAC_LAB) and hasattr(core, "possible_agents"):
+        raise ConfigError("this Isaac Lab env has many agents. Pass it through its multi_agent_to_single_agent first.")
     if not (hasattr(core, "num_envs") and hasattr(core, "single_action_space")):
         return False
     if getattr(env, "action_space", None) != core.single_action_space:

@@ -50,8 +50,9 @@ class RslRlEnv(VecEnv):
         # A runner asks its env for nothing as it saves, and this call is all that it makes as it is built.
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
-            if frame.f_code is OnPolicyRunner.__init__.__code__:
-                self._join(frame.f_locals["self"])
+            if frame.f_code.co_name == "__init__" and isinstance(runner := frame.f_locals.get("self"), OnPolicyRunner):
+                self._join(runner)
+                break
         if self._shown is None:
             with torch.inference_mode(self._inferring):  # what a simulator made in that mode can be reset only in it
                 self.reset()

@@ -36,6 +36,13 @@ def test_an_autoreset_that_is_known_to_be_wrong_is_refused():
         envfactory.wrap(made(Direct), "autoreset=next_step")
 
 
+def test_many_agents_are_refused():
+    simulator = Direct()
+    simulator.possible_agents = ["left", "right"]
+    with pytest.raises(ConfigError, match="multi_agent_to_single_agent"):
+        envfactory.wrap(simulator)
+
+
 def test_only_a_manager_based_env_resets_partly():
     env, direct = (envfactory.wrap(made(kind), STACK) for kind in (ManagerBased, Direct))
     env.reset(), env.step(IDLE), direct.reset()
