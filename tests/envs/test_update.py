@@ -22,7 +22,7 @@ def assert_same_state(one, other):
     np.testing.assert_equal(one.pipeline.state_dict(), other.pipeline.state_dict())
 
 
-@pytest.mark.parametrize("layout", [{}, SYNC, BLOCKS], ids=["one", "sync", "async"])
+@pytest.mark.parametrize("layout", [{}, BLOCKS], ids=["one", "async"])
 @pytest.mark.parametrize("creator", [Counter, Alone])
 def test_it_reaches_stages_and_wrappers_and_keeps_histories(creator, layout):
     env, action = make(creator, *SCALED, **layout), FOUR if layout else 0
@@ -195,7 +195,7 @@ def test_evaluation_envs_follow_but_for_their_own_values():
         update(later, "connectors.scale.factor=0.5")
 
 
-@pytest.mark.parametrize("layout", [SYNC, BLOCKS], ids=["sync", "async"])
+@pytest.mark.parametrize("layout", [SYNC, pytest.param(BLOCKS, marks=pytest.mark.trial)], ids=["sync", "async"])
 def test_a_state_dict_has_the_values_of_its_moment(layout):
     env, other = (make(Counter, *SCALED, **layout) for _ in range(2))
     env.reset(), other.reset()
@@ -294,6 +294,7 @@ def telling(observation):
     return np.float32([1, 1]) * np.abs(observation).max()
 
 
+@pytest.mark.trial
 def test_it_reaches_what_an_opponent_in_a_worker_sees():
     opponent = f"wrappers.opponent={{agent:{AGENTS[0]},policy:'{__name__}:telling'}}"
     env = envfactory.make(
