@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from envfactory import spaces
     from envfactory.config.load import load_config
     from envfactory.envs.updating import update
-    from envfactory.factory import make, make_eval, wrap
-    from envfactory.interop import to_rllib, to_sb3
+    from envfactory.factory import make, make_eval, make_functional, wrap
+    from envfactory.interop import to_rllib, to_rsl_rl, to_sb3
     from envfactory.interop.copies import copies
     from envfactory.lab.learners import Learner, Turn
     from envfactory.pipeline import Pipeline, sync
@@ -31,10 +31,12 @@ __all__ = [
     "load_config",
     "make",
     "make_eval",
+    "make_functional",
     "param",
     "spaces",
     "sync",
     "to_rllib",
+    "to_rsl_rl",
     "to_sb3",
     "update",
     "wrap",
@@ -52,9 +54,11 @@ _HOMES = {
     "load_config": "config.load",
     "make": "factory",
     "make_eval": "factory",
+    "make_functional": "factory",
     "param": "stages.params",
     "sync": "pipeline",
     "to_rllib": "interop",
+    "to_rsl_rl": "interop",
     "to_sb3": "interop",
     "update": "envs.updating",
     "wrap": "factory",

@@ -1,13 +1,13 @@
 """Config in, env out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from envfactory.config.advice.stacks import warn_of_stacks
 from envfactory.config.compose import Source
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
-from envfactory.envs.accelerated import is_accelerated, make_simulator
+from envfactory.envs.accelerated import check_is_pure, is_accelerated, make_simulator
 from envfactory.envs.adapters import config_of, plan_of, runner_of
 from envfactory.envs.adapters.batched import BatchedEnv
 from envfactory.envs.adapters.batched_agents import BatchedAgentsEnv
@@ -72,7 +72,7 @@ def make_eval(env: object, *overrides: str, around: object = None) -> Env:
     It gives raw rewards and whole games, has a seed of its own, and leaves out what runs only in training.
 
     Args:
-        env: A training env that `make` returned, with any wrappers round it.
+        env: A training env that `make` or `make_functional` returned, with any wrappers round it.
         overrides: Changes that leave the stacks and spaces as they are, such as `num_envs`.
         around: An env that exists, to use as `wrap` does. An env that came from `wrap` needs this, or `env=`.
 
@@ -85,7 +85,39 @@ def make_eval(env: object, *overrides: str, around: object = None) -> Env:
     config = read_config(config.as_mapping(), *overrides)
     if config.env is None and around is None:
         raise ConfigError("this env came from wrap, so we can't make another. Pass one: make_eval(env, around=other).")
+    if hasattr(type(env), "fetch"):  # it came from make_functional
+        return _functional(config, None, plan_of(env))
     return build(config, training=plan_of(env), existing=around)
+
+
+def make_functional(*arguments: Source, axis_name: Hashable | None = None) -> Any:
+    """Make a JAX simulator and its stacks as pure functions, for `jit`, `scan`, `vmap` and `shard_map`.
+
+    Args:
+        arguments: As for `make`, with an `env` of gymnax, Brax, Playground or JaxMARL.
+        axis_name: Pool the statistics over this mapped axis, in every step.
+
+    Returns:
+        An env with `reset(key)`, `step(state, action)`, `store(state)`, its spaces and its `pipeline`.
+
+    Examples:
+        >>> import jax
+        >>> pure = envfactory.make_functional("env=gymnax/CartPole-v1", "num_envs=8", "filters=mean_std")
+        >>> state, observation = jax.jit(pure.reset)(jax.random.key(0))
+        >>> observation.shape
+        (8, 4)
+    """
+    return _functional(read_config(*arguments), axis_name, None)
+
+
+def _functional(config: Config, axis_name: Hashable | None, training: Plan | None) -> Any:
+    check_is_pure(config)
+    env: Any = build(config, training, warn=training is None)
+    # These import JAX, which is optional.
+    from envfactory.envs.adapters.functional import FunctionalEnv
+    from envfactory.envs.adapters.functional_agents import FunctionalAgentsEnv
+
+    return (FunctionalAgentsEnv if plan_of(env).blueprint.agents else FunctionalEnv)(env, axis_name)
 
 
 def make_from_spec(config: dict[str, Any], **env_kwargs: Any) -> Any:
@@ -121,7 +153,8 @@ def build(
             f"device is {config.device}, but only a simulator that is named as gymnax/..., mjlab/... and the like can "
             "be moved. Remove it."
         )
-    maker = Maker(config, evaluation=training is not None, start=start, existing=simulator)
+    left = config if simulator is None else config.replace(env_kwargs={})  # it has had its arguments
+    maker = Maker(left, evaluation=training is not None, start=start, existing=simulator)
     first, blueprint = maker.first()
     inner = first
     try:
