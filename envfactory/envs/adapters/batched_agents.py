@@ -10,7 +10,7 @@ from envfactory.envs.adapters.agents_layout import Info
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.in_batch import InBatch
 from envfactory.envs.adapters.parallel_vector import MultiAgentVectorEnv
-from envfactory.envs.backends.agents import REPORT
+from envfactory.envs.backends.agents import INFOS, REPORT
 
 
 class BatchedAgentsEnv(InBatch, MultiAgentVectorEnv):
@@ -40,6 +40,9 @@ class BatchedAgentsEnv(InBatch, MultiAgentVectorEnv):
     def _simulate(self, actions: Tree) -> Any:
         result = self._take(super()._simulate(actions))
         self._observations, self._last_report = result[0], result[4][REPORT]
+        if self._info_keys and not self._library.checks:
+            infos = result[4][INFOS]
+            self._require_info_keys({key for agent in self.possible_agents for key in infos.get(agent, ())} | {*infos})
         return result
 
     def _take(self, value: Tree) -> Tree:

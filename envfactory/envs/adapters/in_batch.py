@@ -1,5 +1,6 @@
 """What the adapters share that sit on a simulator which steps many envs by itself, in any library's arrays."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from envfactory.arrays import Array, Library, Tree, lies_on_host
 from envfactory.compiler import trees
 from envfactory.envs.adapters.base import Adapter, Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter
+from envfactory.errors import DataError, suggest
+from envfactory.stages.rewards import AddInfo
 
 
 class InBatch(VectorAdapter):
@@ -16,6 +19,22 @@ class InBatch(VectorAdapter):
     _theirs: Library | None = None
 
     wrappers_memory, recall_wrappers = Adapter.wrappers_memory, Adapter.recall_wrappers
+
+    @property
+    def simulator(self) -> Any:
+        """The library's own env, beneath all wrappers and stages."""
+        return self.env.simulator
+
+    def _require_info_keys(self, known: Collection[str]) -> None:
+        """A stage on a device can't refuse a value, but the host sees that a key is missing."""
+        for bound in self._plan.stages:
+            if isinstance(stage := bound.stage, AddInfo) and stage.default is None:
+                missing = [key for key in stage.info_keys if key not in known]
+                if missing and not self._envs_over().all():  # a step that only resets need have none
+                    raise DataError(
+                        f"{bound.spec.path}: the simulator has no {missing[0]} in its info. "
+                        f"{suggest(missing[0], known)} If it gives it only at times, set the stage's default."
+                    )
 
     def __del__(self) -> None:
         """Gymnasium 1.2 would close the simulator, which is its owner's, also after a refused `wrap`."""

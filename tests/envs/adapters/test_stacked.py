@@ -202,3 +202,12 @@ def test_games_on_a_device_have_the_numbers_of_the_host(name, layout, monkeypatc
     tree.map_structure(
         lambda x, y: np.testing.assert_allclose(np.asarray(x), np.asarray(y), 1e-3, 1e-3), on_device, on_host
     )
+
+
+@pytest.mark.trial
+def test_a_misspelt_key_of_a_game_is_an_error_on_a_device(monkeypatch):
+    monkeypatch.setattr("envfactory.envs.adapters.in_batch.lies_on_host", lambda leaf: False)
+    env = envfactory.make("env=vmas/balance", "num_envs=2", "rewards.add_info.weights={pos_rev:1}")
+    env.reset()
+    with pytest.raises(DataError, match=r"no pos_rev in its info.*pos_rew"):
+        env.step(env.action_space.sample())
