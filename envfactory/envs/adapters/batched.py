@@ -11,20 +11,13 @@ from envfactory.envs.adapters.in_batch import InBatch
 from envfactory.envs.adapters.vector import FLAGS, Info, SingleAgentVectorEnv, StepResult
 from envfactory.envs.simulators.batched import ENDING_KEYS, FINAL_KEYS, Batched
 from envfactory.envs.simulators.robotics import Unwrapped, is_read_by_trainers
-from envfactory.errors import DataError, suggest
 from envfactory.pipeline.plan import REWARDS
-from envfactory.stages.rewards import AddInfo
 
 
 class BatchedEnv(InBatch, SingleAgentVectorEnv, VectorWrapper):  # skrl knows an env by its direct bases
     """The flags, and the simulator's own entries of `info`, are passed on as they are."""
 
     env: Batched
-
-    @property
-    def simulator(self) -> Any:
-        """The library's own env, beneath all wrappers and stages."""
-        return self.env.simulator
 
     @property
     def unwrapped(self) -> Any:
@@ -36,25 +29,13 @@ class BatchedEnv(InBatch, SingleAgentVectorEnv, VectorWrapper):  # skrl knows an
 
     def _follow(self, raw: Tree, raw_rewards: Array, terminated: Array, truncated: Array, given: Info) -> StepResult:
         if self._info_keys and not self._library.checks:
-            self._require_info_keys(given)
+            self._require_info_keys({*given, *given.get("final_info", ())})
         shown, rewards, _, _, info = super()._follow(raw, raw_rewards, terminated, truncated, {**given})
         if "final_observation" in info and "final_obs" in info:
             info["final_observation"] = info["final_obs"]
         info |= {key: self._give(value) for key, value in info.items() if value is not given.get(key)}
         rewards = (self._theirs or self._library).like_float(self._give(rewards), raw_rewards)
         return self._give(shown), rewards, terminated, truncated, info
-
-    def _require_info_keys(self, info: Info) -> None:
-        """A stage on a device can't refuse a value, but the host sees that a key is missing."""
-        known = {*info, *info.get("final_info", ())}
-        for bound in self._plan.stages:
-            if isinstance(stage := bound.stage, AddInfo) and stage.default is None:
-                missing = [key for key in stage.info_keys if key not in known]
-                if missing and not self._envs_over().all():  # a step that only resets need have none
-                    raise DataError(
-                        f"{bound.spec.path}: the simulator has no {missing[0]} in its info. "
-                        f"{suggest(missing[0], known)} If it gives it only at times, set the stage's default."
-                    )
 
     def _forget_endings(self, info: Info) -> None:
         for key in ENDING_KEYS & info.keys():
