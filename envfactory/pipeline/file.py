@@ -95,6 +95,7 @@ class Stored:
         with _refusing_damage(self.path), located(self.path):
             plan = Plan(self.blueprint, evaluation=True, seed=0)  # so that what a file gives repeats
         self.fill(plan)
+        plan.updates = {path: (one["first"], one["value"]) for path, one in self.updates.items()}  # for a new save
         return plan
 
     def fill(self, plan: Plan) -> None:
