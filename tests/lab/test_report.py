@@ -178,6 +178,12 @@ def test_a_swept_key_does_not_hide_a_column_of_the_table(cli):
     assert (row["swept.episodes"], row["episodes"], row["score"]) == ("7", "1", "1.0")
 
 
+def test_a_sweep_that_has_no_records_is_ranked_over_its_evaluations(cli):
+    shutil.copytree(ROOT / "tests/fixtures/release_0.1.0/sweep", "old")
+    report = cli("report", "old", "--over", "training", "--json").json
+    assert report["variants"][0]["scores"][0] == (34 + 59.5) / 2
+
+
 def test_a_version_1_sweep_directory_opens_whole(cli):
     directory = shutil.copytree(ROOT / "tests" / "fixtures" / "version_1" / "sweep", "old")
     stored = json.loads(Path("old/1/result.json").read_text())

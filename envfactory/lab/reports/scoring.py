@@ -9,7 +9,7 @@ import numpy as np
 
 from envfactory.config.metrics import read_metrics
 from envfactory.envs.records.attempts import EPISODES, TRAINING
-from envfactory.envs.records.episodes import Episodes, read_episodes
+from envfactory.envs.records.episodes import Episodes, logged_episodes, read_episodes
 from envfactory.envs.records.metrics import LENGTH, RETURN
 from envfactory.envs.records.record import EVALUATION, read_manifest
 from envfactory.envs.records.teams import means, teams
@@ -41,9 +41,10 @@ def outcome_of(directory: Path, result: Mapping[str, Any], over_training: bool) 
 
 
 def _score_record(directory: Path, over_training: bool, since: float = 0, steps_of_run: int = 0) -> Outcome:
+    """A run gives the time `since` which the episodes are its own. Its evaluations can be scored by themselves."""
     about, evaluation = read_manifest(directory), read_episodes(directory, EVALUATION, since)
     declared = read_metrics(about["config"].get("metrics", {}))
-    training = read_episodes(directory, TRAINING, since)
+    training = read_episodes(directory, TRAINING, since) if over_training or not since else logged_episodes([])
     taken = np.concatenate([[0], training.values[:, training.metrics.index(LENGTH)].cumsum()])
     if steps_of_run and taken[-1]:  # a learner may drop episodes that have not ended
         taken = taken * (steps_of_run / taken[-1])

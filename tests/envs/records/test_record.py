@@ -19,7 +19,7 @@ from tools import assert_same, python, wait_until
 
 import envfactory
 from envfactory import ConfigError, Pipeline
-from envfactory.envs.adapters import batched
+from envfactory.envs.adapters import in_batch
 from envfactory.envs.records import record
 from envfactory.envs.records.episodes import read_episodes
 
@@ -106,7 +106,7 @@ def test_each_of_many_agents_has_its_own_episodes(layout, cli):
 @pytest.mark.parametrize("on_host", [True, False])
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_a_simulator_of_tensors_records_also_on_the_path_that_a_gpu_takes(mode, on_host, monkeypatch):
-    monkeypatch.setattr(batched, "lies_on_host", lambda array: on_host)
+    monkeypatch.setattr(in_batch, "lies_on_host", lambda array: on_host)
     envs, reported = envfactory.wrap(simulator := BatchedTapes("torch", mode), "record=out"), []
     envs.reset(seed=0)
     for _ in range(9):
@@ -116,6 +116,18 @@ def test_a_simulator_of_tensors_records_also_on_the_path_that_a_gpu_takes(mode, 
             reported += columns[info["_episode"].numpy()].tolist()
     envs.close()
     assert reported and recorded() == reported
+
+
+@pytest.mark.parametrize("layout", [[], ["num_envs=1", "autoreset=same_step"]], ids=str)
+def test_a_declared_metric_takes_the_place_of_the_last_info(layout):
+    walk = "env=scored:Walk", "env_kwargs.length=4", "wrappers.frame_skip.skip=2", "metrics.position=sum"
+    with contextlib.closing(envfactory.make(*walk, "record=out", *layout)) as env:
+        env.reset()
+        for _ in range(2):
+            env.step([0] if layout else 0)
+    episodes = read_episodes(Path("out"), "training")
+    found = dict(zip(episodes.metrics, *episodes.values, strict=True))
+    assert found == {"return": 4, "length": 2, "position": 10, "is_success": 0}
 
 
 def test_a_turn_based_game_records_each_player_once():
@@ -207,7 +219,9 @@ def test_a_copy_that_is_reset_in_the_envs_place_replays_no_start():
         assert env.reset()[0].tolist() != earlier
 
 
-@pytest.mark.parametrize("change", ["env_kwargs.g=3", "reset_options.x_init=0.1", "per_env=[{env_kwargs:{g:3}}]"])
+@pytest.mark.parametrize(
+    "change", ["env_kwargs.g=3", "reset_options.x_init=0.1", "per_env=[{env_kwargs:{g:3}}]", "metrics.cost=sum"]
+)
 def test_another_task_is_refused(change):
     arguments = "env=Pendulum-v1", "num_envs=2", "record=out"
     envfactory.make(*arguments).close()
