@@ -1,6 +1,6 @@
-"""A control loop that needs only onnxruntime and NumPy. Gymnasium's CartPole stands in for the robot.
+"""A control loop that needs only onnxruntime and NumPy. A Gymnasium env stands in for the robot.
 
-python onnx_loop.py robot/controller.onnx
+python onnx_loop.py robot/controller.onnx [ENV, by default CartPole-v1]
 """
 
 import sys
@@ -26,20 +26,27 @@ class Controller:
             if name in self.inputs:  # a graph leaves out what it has no use for
                 self.inputs[name][0] = value
         results = dict(zip(self.outputs, self.session.run(None, self.inputs), strict=True))
-        # Where a sensor or the policy gave a NaN, `valid` is false, and the action is the last good one.
-        action, self.valid = results.pop("action")[0], results.pop("valid")[0]
-        self.inputs |= {name.removeprefix("next_"): value for name, value in results.items()}
-        return action
+        self.inputs |= {name.removeprefix("next_"): results[name] for name in results if name.startswith("next_state.")}
+        # Where a sensor or the policy gave a NaN, the action is the last good one. A robot would count such steps.
+        self.valid = "valid" not in results or results["valid"][0]
+        return results["action"][0]
 
 
 if __name__ == "__main__":
     import gymnasium
 
-    controller, robot, lengths = Controller(sys.argv[1]), gymnasium.make("CartPole-v1"), []
+    controller, robot, returns = Controller(sys.argv[1]), gymnasium.make((*sys.argv, "CartPole-v1")[2]), []
     for seed in range(20):
-        observation, steps, over = robot.reset(seed=seed)[0], 0, False
+        observation, first, reward, over = robot.reset(seed=seed)[0], True, 0.0, False
+        returns.append(0.0)
         while not over:
-            observation, _, fell, out_of_time, _ = robot.step(controller(observation, first=steps == 0))
-            steps, over = steps + 1, fell or out_of_time
-        lengths.append(steps)
-    print(f"mean steps in 20 episodes: {np.mean(lengths):.1f}")
+            # A controller that was trained with `wrappers.chunk` gives several actions, to be played in turn.
+            actions = controller(observation, first, reward).reshape(-1, *robot.action_space.shape)
+            first, reward = False, 0.0
+            for action in actions:
+                observation, earned, ended, out_of_time, _ = robot.step(action)
+                reward, over = reward + earned, ended or out_of_time
+                if over:
+                    break
+            returns[-1] += reward
+    print(f"returns in 20 episodes: least {min(returns):.1f}, mean {np.mean(returns):.1f}")

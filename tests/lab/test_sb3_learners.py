@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnasium.vector.utils import batch_space
+from onnx_graph import Graph
 
 import envfactory
 from envfactory.config.load import read_config
@@ -107,10 +108,21 @@ def test_the_exported_policy_acts_as_the_learner_does(overrides):
             np.testing.assert_allclose(actions, expected, atol=1e-4, strict=True)
 
 
-def test_policies_that_a_graph_cant_hold_are_refused():
-    for overrides, message in [
-        ([CARTPOLE, "learner.algorithm=RecurrentPPO"], "recurrent"),
-        ([MASKED, "learner.algorithm=MaskablePPO"], "in info"),
-    ]:
-        with learner_on(*overrides) as (learner, _), pytest.raises(envfactory.ConfigError, match=message):
-            learner.export_onnx("policy.onnx")
+def test_a_controller_remembers_as_recurrent_ppo_does():
+    with learner_on(PENDULUM, "learner.algorithm=RecurrentPPO") as (learner, env):
+        random = np.random.default_rng(0)
+        learner.load_weights({name: random.normal(size=one.shape) / 9 for name, one in learner.weights().items()})
+        learner.export_onnx("policy.onnx")
+        graph = Graph(env.pipeline.export("out", "policy.onnx")[2], 3)
+        for time, seen in enumerate(random.uniform(-1, 1, (9, 3, 3)).astype(np.float32)):
+            first = time % np.array([2, 4, 9]) == 0
+            expected = learner.act(Turn(None, seen, first, None))
+            np.testing.assert_allclose(graph(observation=seen, first=first)[0], expected, atol=1e-4)
+
+
+def test_a_policy_that_needs_a_mask_from_info_is_not_exported():
+    with (
+        learner_on(MASKED, "learner.algorithm=MaskablePPO") as (learner, _),
+        pytest.raises(envfactory.ConfigError, match="in info"),
+    ):
+        learner.export_onnx("policy.onnx")

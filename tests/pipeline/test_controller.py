@@ -192,9 +192,9 @@ def test_bytes_wrap_round_as_they_do_live_though_none_is_inside():
 
 
 def test_a_quantized_policy_keeps_its_bytes():
-    policy = """(float[n,1] obs) => (float[n,1] y) {step = Constant<value=float{0.5}>() zero = Constant<value=uint8{9}>()
-        few = QuantizeLinear(obs, step, zero)  y = DequantizeLinear(few, step, zero)}"""
-    assert play(controller(policy, {}), [1.1, NAN]) == ([1, 1], [1])
+    policy = """(float[n,1] obs) => (float[n,1] y) <float step = {0.5}, uint8 zero = {9}, uint8 few = {13}>
+        {weight = DequantizeLinear(few, step, zero)  y = Mul(obs, weight)}"""
+    assert play(controller(policy, {}), [3, NAN]) == ([6, 6], [1])
 
 
 @pytest.mark.trial

@@ -1,23 +1,28 @@
 """Exported graphs as a robot uses them. test_contract_libraries.py has every stage's."""
 
 import json
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import onnx
 import pytest
 from gymnasium import spaces
 from onnx import TensorProto, helper
-from onnx_graph import Graph
-from tools import ROOT, python
+from onnx_graph import Graph, kinds_inside
+from stage_examples import STAGES
+from test_contract_libraries import live, pipelines
+from tools import ROOT, lacking, python
 
 import envfactory
 from envfactory import ConfigError, Pipeline
+from envfactory.pipeline.export.rewrite import portable
 
 VECTOR, FORCE = spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (2,))
+EXAMPLES = ROOT / "experiments/examples"
 BRIEFLY = ["steps=300", "evaluation={episodes:1,times:1,max_steps:9}"]
 
 
@@ -207,25 +212,77 @@ def test_exporting_needs_no_torch():
     assert python(code + "; print('torch' in sys.modules)") == "False\n"
 
 
+@pytest.fixture(scope="module")
+def on_robot(tmp_path_factory):
+    """Runs Python in a virtualenv that has only Gymnasium and the oldest onnxruntime that the manual allows."""
+    [version] = re.findall(r"need onnxruntime ([\d.]+) or later", (ROOT / "docs/deployment.md").read_text())
+    folder, uv = tmp_path_factory.mktemp("robot"), [sys.executable, "-m", "uv", "-q"]
+    if sys.version_info >= (3, 12):
+        lacking(f"Python 3.11, the newest that onnxruntime {version} has wheels for")
+    subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
+    packages = f"onnxruntime=={version}", "numpy<2", "gymnasium"  # it was built before NumPy 2
+    subprocess.run([*uv, "pip", "install", "--python", folder, *packages], check=True)
+
+    def run(*arguments):
+        done = subprocess.run([folder / "bin/python", "-I", *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
 @pytest.mark.trial
-def test_the_demos_controller_balances_with_only_gymnasium_and_onnxruntime(cli):
+def test_the_demos_controller_balances_with_only_gymnasium_and_onnxruntime(cli, on_robot):
     assert cli("export", cli("run", "cartpole_no_velocity", "--json").json["directory"], "robot").status == 0
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
-    # The packages are linked and not installed, since a test can't count on a network.
-    packages = next(Path("bare").glob("lib/*/site-packages"))
-    installed = Path(gym.__file__).parents[1]
-    for pattern in (
-        "gymnasium",
-        "farama_notifications",
-        "cloudpickle",
-        "typing_extensions.py",
-        "onnxruntime",
-        "numpy*",
-    ):
-        for path in installed.glob(pattern):
-            (packages / path.name).symlink_to(path)
-    loop = ["bare/bin/python", "-I", ROOT / "experiments/examples/onnx_loop.py", "robot/controller.onnx"]
-    assert float(subprocess.run(loop, capture_output=True, text=True, check=True).stdout.split()[-1]) >= 475
+    assert float(on_robot(EXAMPLES / "onnx_loop.py", "robot/controller.onnx").split()[-1]) >= 475
+
+
+@pytest.mark.trial
+def test_a_controller_cloned_from_demonstrations_swings_the_pendulum_up(on_robot, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["example"])
+    runpy.run_path(EXAMPLES / "cloned_pendulum.py")
+    printed = on_robot(EXAMPLES / "onnx_loop.py", "robot/controller.onnx", "Pendulum-v1")
+    least, mean = map(float, re.findall(r"-\d+\.\d", printed))
+    assert least > -500 and mean > -200  # one that is never caught at the top gets below -700
+
+
+REPLAY = """
+import pathlib, numpy as np, onnxruntime
+for path in pathlib.Path().glob("*/*.onnx"):
+    session, saved = onnxruntime.InferenceSession(str(path)), np.load(path.with_suffix(".npz"))
+    found = session.run(None, {one.name: saved[one.name] for one in session.get_inputs()})
+    assert np.array_equal(valid := found[-1], saved["valid"]), path
+    for one, values in zip(session.get_outputs(), found):
+        assert np.allclose(values[valid], saved[one.name][valid], 1e-5, 1e-5), path
+    print(path)
+"""
+
+
+@pytest.mark.trial
+def test_every_stage_holds_no_bytes_and_runs_in_the_oldest_onnxruntime_also_as_float32(on_robot):
+    paths, random = [], np.random.default_rng(0)
+    for family, name in (stage for stage in STAGES if stage[0] != "reward"):
+        examples = pipelines(family, name, compile=False)
+        for pipeline in examples[:: max(len(examples) - 1, 1)]:  # the first and the last
+            live(pipeline)
+            paths.append(pipeline.export(f"{name}{len(paths)}")[family == "action"])
+            paths.append(paths[-1].with_name("float32.onnx"))
+            onnx.save(portable(onnx.load(paths[-2]), float32=True), paths[-1])
+            paths[-1].with_name("observation.onnx" if family == "action" else "action.onnx").unlink()
+    for path in paths:
+        assert not kinds_inside(path) & {TensorProto.UINT8, TensorProto.DOUBLE * (path.stem == "float32")}
+        assert onnx.load(path).opset_import[0].version <= 18
+        graph = Graph(path)
+        feed = {
+            key: random.integers(2, size=(4, *one.shape[1:])).astype(graph.dtype(key))
+            for key, one in graph.inputs.items()
+        }
+        for array in feed.values():
+            array[0] = np.nan if array.dtype.kind == "f" else 0
+        np.savez(
+            path.with_suffix(".npz"), **feed, **dict(zip(graph.outputs, graph.session.run(None, feed), strict=True))
+        )
+    assert len(on_robot("-c", REPLAY).split()) == len(paths)
 
 
 @pytest.mark.trial

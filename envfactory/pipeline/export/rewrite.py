@@ -16,6 +16,7 @@ _UNFIT = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
 )
+_BYTE, _WIDE = TensorProto.UINT8, TensorProto.INT32
 _MAY_WRAP = "Add", "Sub", "Mul", "Cast", "BitwiseNot"
 
 
@@ -40,8 +41,9 @@ def keep_only(graph: onnx.GraphProto, needed: set[str]) -> None:
 def portable(model: onnx.ModelProto, float32: bool) -> onnx.ModelProto:
     for other in (TensorProto.DOUBLE, TensorProto.FLOAT16) if float32 else ():
         _retype(model.graph, other, TensorProto.FLOAT)
-    with contextlib.suppress(*_UNFIT):  # a quantized policy needs its bytes
-        model = _checked(_without_bytes(model))
+    if not any("quantize" in node.op_type.lower() for node in model.graph.node):
+        with contextlib.suppress(*_UNFIT):  # a few other operators take no int32 either
+            model = _checked(_without_bytes(model))
     for opset in range(_LOWEST_OPSET, next(one.version for one in model.opset_import if not one.domain)):
         with contextlib.suppress(*_UNFIT):
             model = _checked(_at_opset(model, opset))
@@ -60,14 +62,10 @@ def _at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     lower = version_converter.convert_version(model, max(opset, _LOWEST_CONVERTED))
     next(one for one in lower.opset_import if not one.domain).version = opset
     for node in (node for graph in _graphs(lower.graph) for node in graph.node if not node.domain):
-        known, latest = (
-            onnx.defs.get_schema(node.op_type, at).attributes for at in (opset, onnx.defs.onnx_opset_version())
-        )
-        for one in list(node.attribute):
-            if one.name in latest.keys() - known.keys() and (one.i, one.s) == (
-                latest[one.name].default_value.i,
-                latest[one.name].default_value.s,
-            ):
+        known, latest = onnx.defs.get_schema(node.op_type, opset), onnx.defs.get_schema(node.op_type)
+        for one in [one for one in node.attribute if one.name in latest.attributes.keys() - known.attributes.keys()]:
+            default = latest.attributes[one.name].default_value
+            if (one.i, one.s) == (default.i, default.s):
                 node.attribute.remove(one)
     return lower
 
@@ -101,37 +99,24 @@ def _retype(whole: onnx.GraphProto, old: int, new: int) -> None:
 def _without_bytes(model: onnx.ModelProto) -> onnx.ModelProto:
     """With int32 in place of uint8, but for the inputs and outputs themselves."""
     graph = (model := onnx.shape_inference.infer_shapes(model)).graph
-    kinds = {one.name: one.type.tensor_type.elem_type for one in (*graph.input, *graph.value_info, *graph.output)}
-    ports = [one for one in (*graph.input, *graph.output) if kinds[one.name] == TensorProto.UINT8]
-    wide = {one.name: f"{one.name}/wide" for one in ports}
-    _retype(graph, TensorProto.UINT8, TensorProto.INT32)
-    nodes = [
-        helper.make_node("Cast", [one.name], [wide[one.name]], to=TensorProto.INT32)
-        for one in graph.input
-        if one.name in wide
-    ]
+    values = *graph.input, *graph.value_info, *graph.output
+    kinds = {one.name: one.type.tensor_type.elem_type for one in values}
+    given, made = ([one for one in ports if kinds[one.name] == _BYTE] for ports in (graph.input, graph.output))
+    wide = {one.name: f"{one.name}/wide" for one in (*given, *made)}
+    _retype(graph, _BYTE, _WIDE)
+    nodes = [helper.make_node("Cast", [one.name], [wide[one.name]], to=_WIDE) for one in given]
     for node in graph.node:
         nodes.append(node)
-        source, result = (*node.input, "")[0], node.output[0]
-        if (
-            node.op_type in _MAY_WRAP
-            and kinds.get(result) == TensorProto.UINT8
-            and kinds.get(source) != TensorProto.BOOL
-        ):
+        result = node.output[0]
+        if node.op_type in _MAY_WRAP and kinds.get(result) == _BYTE and kinds.get(node.input[0]) != TensorProto.BOOL:
             node.output[0], size = f"{result}/unwrapped", f"{result}/size"
             graph.initializer.append(numpy_helper.from_array(np.array(256, np.int32), size))
             nodes.append(helper.make_node("Mod", [node.output[0], size], [wide.get(result, result)]))
-    for node in (node for one in _graphs(graph) for node in one.node):
-        node.input[:], node.output[:] = (
-            [wide.get(name, name) for name in names] for names in (node.input, node.output)
-        )
-    nodes += [
-        helper.make_node("Cast", [wide[one.name]], [one.name], to=TensorProto.UINT8)
-        for one in graph.output
-        if one.name in wide
-    ]
+    for names in (names for one in _graphs(graph) for node in one.node for names in (node.input, node.output)):
+        names[:] = [wide.get(name, name) for name in names]
+    nodes += [helper.make_node("Cast", [wide[one.name]], [one.name], to=_BYTE) for one in made]
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
-    for one in ports:
-        one.type.tensor_type.elem_type = TensorProto.UINT8
+    for one in (*given, *made):
+        one.type.tensor_type.elem_type = _BYTE
     return model

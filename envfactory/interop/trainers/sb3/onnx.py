@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
 
-from envfactory.errors import ConfigError
 from envfactory.files import write_atomically
 from envfactory.spaces.structure import ACTION_MASK, Space
 
@@ -18,18 +18,30 @@ class _Deterministic(torch.nn.Module):
         super().__init__()
         self.policy, self.leaves, self.takes_masks = policy, _leaves(space), takes_masks
 
-    def forward(self, *leaves: torch.Tensor) -> torch.Tensor:
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        leaves, memory = inputs[: len(self.leaves)], inputs[len(self.leaves) :]
         policy, given = self.policy, dict(zip(self.leaves, leaves, strict=True))
         for key, expected in _leaves(policy.observation_space).items():
             if expected.shape != self.leaves[key].shape:  # SB3 has put an image's channels first
                 given[key] = given[key].permute(0, 3, 1, 2)
         masks = {"action_masks": given[ACTION_MASK] != 0} if self.takes_masks else {}
-        space = policy.action_space
-        actions = policy._predict(given.get(None, given), deterministic=True, **masks).reshape(-1, *space.shape)
+        space, observations = policy.action_space, given.get(None, given)
+        if memory:
+            actions, memory = _recurrent_step(policy, observations, memory)
+        else:
+            actions = policy._predict(observations, deterministic=True, **masks)
+        actions = actions.reshape(-1, *space.shape)
         if isinstance(space, spaces.Box):
             low, high = torch.tensor(space.low), torch.tensor(space.high)
             actions = low + (actions + 1) * (high - low) / 2 if policy.squash_output else actions.clamp(low, high)
-        return actions.to(torch.tensor(np.zeros((), space.dtype)).dtype)
+        return actions.to(torch.tensor(np.zeros((), space.dtype)).dtype), *memory
+
+
+def _recurrent_step(policy: Any, observations: Any, memory: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, Any]:
+    """The policy's own way branches on whether an episode starts, which a graph can't."""
+    features = BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
+    latent, memory = policy.lstm_actor(features[None], memory)
+    return policy._get_action_dist_from_latent(policy.mlp_extractor.forward_actor(latent[0])).mode(), memory
 
 
 def _leaves(space: Space) -> dict[Any, Space]:
@@ -39,12 +51,13 @@ def _leaves(space: Space) -> dict[Any, Space]:
 
 def export_policy(policy: Any, space: Space, takes_masks: bool, path: Path) -> None:
     """`space` is the env's, before SB3 transposes its images."""
-    if hasattr(policy, "lstm_actor"):
-        raise ConfigError("a recurrent policy has a state of its own, and can't be exported. Use frame_stack and PPO.")
     module = _Deterministic(copy.deepcopy(policy).cpu(), space, takes_masks).eval()
-    batch = {0: torch.export.Dim("batch")}
     # Two rows, since an axis of one would be taken for a constant.
     examples = tuple(torch.tensor(np.ones((2, *leaf.shape), leaf.dtype)) for leaf in module.leaves.values())
+    memories = ["h", "c"] if (lstm := getattr(policy, "lstm_actor", None)) else []
+    free = [{0: torch.export.Dim.AUTO}] * len(examples) + [{1: torch.export.Dim.AUTO}] * len(memories)
+    examples += tuple(torch.zeros(lstm.num_layers, 2, lstm.hidden_size) for _ in memories if lstm)
+    names = ["observation" if key is None else f"observation.{key}" for key in module.leaves]
     # A distribution's checks of its own arguments read values, which a graph can't.
     validates = torch.distributions.Distribution._validate_args
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -52,9 +65,9 @@ def export_policy(policy: Any, space: Space, takes_masks: bool, path: Path) -> N
         program: Any = torch.onnx.export(
             module,
             examples,
-            input_names=["observation" if key is None else f"observation.{key}" for key in module.leaves],
-            output_names=["action"],
-            dynamic_shapes=((batch, *({0: torch.export.Dim.AUTO} for _ in examples[1:])),),
+            input_names=[*names, *(f"{name}_in" for name in memories)],
+            output_names=["action", *(f"{name}_out" for name in memories)],
+            dynamic_shapes=(({0: torch.export.Dim("batch")}, *free[1:]),),
             verbose=False,
         )
     finally:
