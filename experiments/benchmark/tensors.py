@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.envs import RewardSum, VecNormV2
 
 import envfactory
-from envfactory.envs.adapters import batched
+from envfactory.envs.adapters import in_batch
 from experiments.benchmark.cases import Case
 from experiments.benchmark.idle_envs import ACTION, EPISODE, endings
 from experiments.benchmark.timing import calls_in, seconds_each
@@ -53,7 +53,7 @@ def ours(mode="SameStep", *settings):
 
 
 def ours_as_on_a_gpu(*mode):
-    with mock.patch.object(batched, "lies_on_host", lambda array: False):
+    with mock.patch.object(in_batch, "lies_on_host", lambda array: False):
         return ours(*mode)
 
 

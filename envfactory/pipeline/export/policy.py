@@ -90,7 +90,10 @@ class Policy:
                     f"its output is {port}, but each row acts in {describe(leaf)}. "
                     "It must give the action itself, as after an argmax, and not scores."
                 )
-        rows = [*(port.shape[0] for port in self.inputs or self.outputs if port.shape), *(memory.rows for memory in self.memories)]
+        rows = [
+            *(port.shape[0] for port in self.inputs or self.outputs if port.shape),
+            *(memory.rows for memory in self.memories),
+        ]
         self.fixed_rows = next(filter(None, rows), None)
 
     def __call__(self, graph: StepGraph, observations: Tree) -> Tree:
