@@ -36,7 +36,7 @@ class EnvResults:
 
     @property
     def verdict(self) -> str:
-        return verdict_on_env(self.ranking, self.measure)
+        return verdict_on_env(self.ranking, self.measure, self.over_training)
 
     @property
     def quantity(self) -> str:

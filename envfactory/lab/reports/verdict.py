@@ -37,7 +37,7 @@ def verdict(ranking: Ranking[Any]) -> str:
     return " ".join(sentences)
 
 
-def verdict_on_env(ranking: Ranking[Variant], measure: Measure) -> str:
+def verdict_on_env(ranking: Ranking[Variant], measure: Measure, over_training: bool) -> str:
     """Also explains a tie of all variants, which more seeds would not break."""
     best, *others = ranking.entries
     if ranking.obstacle or not others:
@@ -59,9 +59,10 @@ def verdict_on_env(ranking: Ranking[Variant], measure: Measure) -> str:
     if not all_tie:
         return verdict(ranking)
     if all(variant.has_the_curves_of(best) for variant in others):
+        hint = "" if over_training else " If they all got there before they were first scored, try --over training."
         return (
             f"Every variant scores exactly the same all through training. Either the learner ignores {keys}, or "
-            "nothing that it does changes this score."
+            f"nothing that it does changes this score.{hint}"
         )
     return (
         f"Every variant ends with exactly the same score, {number(best.score)}, which may be the most or the least "
