@@ -98,6 +98,11 @@ class Stored:
         plan.updates = {path: (one["first"], one["value"]) for path, one in self.updates.items()}  # for a new save
         return plan
 
+    def restore(self, plan: Plan) -> None:
+        """Give a config's plan the values that `update` had set, and the statistics."""
+        updates.restore(plan, self.updates, self.blueprint.max_steps)
+        self.fill(plan)
+
     def fill(self, plan: Plan) -> None:
         """Give the statistics to a new plan, if it is for the same stacks and spaces."""
         for group, number in self._numbers(plan).items():
@@ -144,9 +149,7 @@ def start_statistics(plan: Plan, restore: str | None, frozen: bool, is_stored: b
             raise ConfigError(f"{bound.path}: {bound.stage.objection}")
     if restore:
         with located("restore"):
-            stored = read(restore)
-            updates.restore(plan, stored.updates, stored.blueprint.max_steps)
-            stored.fill(plan)
+            read(restore).restore(plan)
     if frozen:
         if not restore:
             raise ConfigError("frozen is true, but there are no statistics to apply. Set restore to a saved pipeline.")

@@ -314,3 +314,15 @@ def test_a_record_goes_on_with_the_latest_values(tmp_path):
     env.reset(), env.step(0)
     assert env.step(0)[3] and "steps: 50" in (tmp_path / "config.yaml").read_text()
     env.close()
+
+
+def test_an_update_survives_a_file_that_is_loaded_and_saved_again():
+    config = "env=Pendulum-v1", "rewards.scale.factor=1"
+    update(env := envfactory.make(*config), "rewards.scale.factor=3")
+    env.pipeline.save("first.safetensors")
+    loaded = envfactory.Pipeline.load("first.safetensors")
+    loaded.load_state_dict(loaded.state_dict())
+    loaded.save("second.safetensors")
+    restored = envfactory.make(*config, "restore=second.safetensors").pipeline
+    restored.reset([1, 0, 0])
+    assert restored.step([1, 0, 0], 2.0)[1] == 6

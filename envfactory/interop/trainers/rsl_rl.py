@@ -131,7 +131,7 @@ class RslRlEnv(VecEnv):
             infos = load(path, *arguments, **options)
             if PIPELINE in (infos or {}):
                 with located(str(path)):
-                    file.read(io.BytesIO(infos[PIPELINE])).fill(self._plan)
+                    file.read(io.BytesIO(infos[PIPELINE])).restore(self._plan)
                 self._shown = None  # it was made with other statistics
             elif learning and not self._config.restore:
                 raise ConfigError(
