@@ -123,6 +123,16 @@ def test_the_other_graphs_say_valid_too():
     assert acting.valid.tolist() == [1, 0, 0, 1]
 
 
+@pytest.mark.parametrize(
+    ("later", "resting"),
+    [({}, [1, -3]), ({"take": {"indices": [1, 0]}, "smooth": {"rate": 0.5}, "scale": {"factor": -2}}, [6, -2])],
+)
+def test_the_zeros_are_held_within_the_bounds_that_a_clip_gives(later, resting):
+    stacks = {"actions": {"unsquash": {}, "clip": {"low": [1, -4], "high": [2, -3]}} | later}
+    graph = Graph(Pipeline.from_config(stacks, LINE, spaces.Box(-INF, INF, (2,))).export("out")[1])
+    assert graph(policy_action=[[NAN, 0]], first=[True])[0].tolist() == [resting]
+
+
 def test_a_chunk_holds_its_last_action_and_is_not_played_again():
     graph = Graph(envfactory.make("env=Pendulum-v1", "wrappers.chunk.size=2").pipeline.export("out")[1])
     assert graph(policy_action=[[[1], [2]]], first=[True])[0].ravel().tolist() == [1, 2]

@@ -1,5 +1,6 @@
 """Graphs are made by running the stages' own definitions on ndonnx's symbolic arrays."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 
@@ -15,6 +16,7 @@ from envfactory.pipeline.export.rewrite import needed_for
 from envfactory.pipeline.lineup import LAST, STATISTICS, Lineup
 from envfactory.spaces.nest import Nest, nest_of
 from envfactory.spaces.structure import Space, bounds, dotted, is_array
+from envfactory.stages.user import UserStage
 
 ROWS = "rows"  # the name of the free batch axis
 SYMBOLIC = Library(ndonnx, live=False)
@@ -77,6 +79,7 @@ class StepGraph(Graph):
     def __init__(self, one_row: Lineup, rows: int | None = None) -> None:
         super().__init__(rows)
         self.lineup, self.part = one_row.on(SYMBOLIC), one_row.parts[0]
+        self._on_host = one_row.on(Library(live=False))
         self.first = self.input("first", (), "bool") | ~self.input(_STARTED, (), "bool")
         self.reward = SYMBOLIC.cast(self.input("last_reward", (), "float32"), "float64")
         self.checked: list[Array] = []  # what must be finite, beside the inputs, the outputs and the state
@@ -109,10 +112,10 @@ class StepGraph(Graph):
 
     def act(self, actions: Tree) -> None:
         self.state, (sent,) = step.act(self.lineup, self.state, (actions,))
-        self.outputs("action", nest := self.part.raw_actions, sent)
-        for name, leaf in named_leaves("action", nest, nest.join(nest.leaves)).items():
-            self._resting[name] = np.asarray(np.clip(0, *bounds(leaf)), leaf.dtype)
-            self.remember("held", name, self._resting[name])
+        self.outputs("action", self.part.raw_actions, sent)
+        self._resting = _resting(self._on_host)
+        for name, resting in self._resting.items():
+            self.remember("held", name, resting)
             self.state["held"][name] = self._outputs[name]
 
     def finish(self) -> onnx.ModelProto:
@@ -151,6 +154,22 @@ class StepGraph(Graph):
         if self.lineup.plan.chunk:  # to play a chunk again would jump back to its start
             held = held[:, -1:, ...]
         return SYMBOLIC.where(usable, held, SYMBOLIC.constant(resting[None]))
+
+
+def _resting(one_row: Lineup) -> Arrays:
+    """Zeros, held within the env's bounds, and within those that a `clip` gives as the later stages pass them on."""
+    part, library = one_row.parts[0], one_row.library
+    sent = list(itertools.dropwhile(lambda bound: not getattr(bound.stage, "narrows", False), part.acting))
+    if any(isinstance(bound.stage, UserStage) for bound in sent):
+        sent = []  # a user's stage need not take the ends of a range to the ends of one
+    nest = nest_of(sent[0].after) if sent else part.raw_actions
+    ends = nest.join([np.stack(bounds(leaf)) if is_array(leaf) else None for leaf in nest.leaves])
+    state = {key + STATISTICS: one.arrays(one.snapshot()[0], library) for one, key in one_row.statistics.items()}
+    with np.errstate(all="ignore"):
+        ends = step.run_stages(one_row, part, [bound for bound in sent if not bound.stage.initial_state()], state, ends)
+    found = named_leaves("action", part.raw_actions, ends)
+    found = {name: np.where(two == two, two, np.zeros_like(two)) for name, two in found.items()}
+    return {name: np.asarray(np.clip(0, two.min(axis=0), two.max(axis=0)), two.dtype) for name, two in found.items()}
 
 
 def _finite(batches: list[Array]) -> Mask:
