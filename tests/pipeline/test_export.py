@@ -240,7 +240,7 @@ def test_the_demos_controller_balances_with_only_gymnasium_and_onnxruntime(cli, 
 @pytest.mark.trial
 def test_a_controller_cloned_from_demonstrations_swings_the_pendulum_up(on_robot, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example"])
-    runpy.run_path(EXAMPLES / "cloned_pendulum.py")
+    runpy.run_path(str(EXAMPLES / "cloned_pendulum.py"))
     printed = on_robot(EXAMPLES / "onnx_loop.py", "robot/controller.onnx", "Pendulum-v1")
     least, mean = map(float, re.findall(r"-\d+\.\d", printed))
     assert least > -500 and mean > -200  # one that is never caught at the top gets below -700
