@@ -1,4 +1,4 @@
-"""PPO wholly inside lax.scan, on Gymnasium's JAX CartPole. Needs jax, flax and optax.
+"""PPO wholly inside lax.scan, on gymnax's CartPole. Needs the extra gymnax, and optax.
 
 python jax_ppo.py [seed]
 """
@@ -9,17 +9,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen
-from gymnasium.envs.phys2d.cartpole import CartPoleFunctional
 
 import envfactory
 
-ENVS, STEPS, EPOCHS, UPDATES, LONGEST = 32, 128, 8, 300, 500
+STEPS, EPOCHS, UPDATES = 128, 8, 200
 SEED = int(sys.argv[1]) if sys.argv[1:] else 0
 
-game = CartPoleFunctional()
-config = envfactory.load_config("filters=mean_std", "rewards=normalize")
-pipeline = envfactory.Pipeline.from_config(config, game.observation_space, game.action_space)
-f = pipeline.functional(learn=True)
+env = envfactory.make_functional("gymnax", "num_envs=32")
+evaluation = envfactory.make_eval(env, "num_envs=100")
 
 
 class Network(linen.Module):
@@ -37,34 +34,27 @@ def chosen(log_chances, actions):
 
 
 def play(carry, key):
-    """An env that is `over` spends this step on its reset, as a Gymnasium vector env does."""
-    weights, state, world, seen, time, over = carry
-    acting, starting = jax.random.split(key)
+    """An episode that was only cut off is still worth the value of its last observation."""
+    weights, state, seen = carry
     log_chances, value = network.apply(weights, seen)
-    action = jax.random.categorical(acting, log_chances)
-    state, command = f.act(state, action)
-    moved = jax.vmap(game.transition, (0, 0, None))(world, command, None)
-    world = jnp.where(over[:, None], jax.vmap(game.initial)(jax.random.split(starting, ENVS)), moved)
-    # Paid only for staying up, the cart drifts off the track, too slowly for the discounted return to show it.
-    state, following, reward = f.observe(state, world, 1 - abs(world[:, 0]) / 2.4, over)
-    time, fell = jnp.where(over, 0, time + 1), jax.vmap(game.terminal, (0, None))(world, None)
-    ends = fell | (time == LONGEST)
-    surprise = reward + 0.99 * network.apply(weights, following)[1] * ~fell - value
-    sample = seen, action, chosen(log_chances, action), value, ~over, surprise, ends, time * ends
-    return (weights, state, world, following, time, ends), sample
+    action = jax.random.categorical(key, log_chances)
+    state, following, reward, terminated, truncated, info = env.step(state, action)
+    surprise = reward + 0.99 * network.apply(weights, info["final_obs"])[1] * ~terminated - value
+    sample = seen, action, chosen(log_chances, action), value, surprise, terminated | truncated
+    return (weights, state, following), sample
 
 
-def loss(weights, seen, action, old, value, real, advantage):
+def loss(weights, seen, action, old, value, advantage):
     """Advantages are not standardised: once the pole stays up they are noise, and the policy would follow it."""
     log_chances, guess = network.apply(weights, seen)
     ratio = jnp.exp(chosen(log_chances, action) - old)
     clipped = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
-    return jnp.mean(real * (0.5 * (guess - value - advantage) ** 2 - clipped))
+    return jnp.mean(0.5 * (guess - value - advantage) ** 2 - clipped)
 
 
 def update(carry, key):
     moments, rollout = carry
-    (weights, *rest), (*batch, surprise, ends, lengths) = jax.lax.scan(play, rollout, jax.random.split(key, STEPS))
+    (weights, *rest), (*batch, surprise, ends) = jax.lax.scan(play, rollout, jax.random.split(key, STEPS))
 
     def look_back(later, step):
         advantage = step[0] + 0.99 * 0.95 * later * ~step[1]
@@ -74,17 +64,34 @@ def update(carry, key):
         changes, moments = optimizer.update(jax.grad(loss)(carry[0], *batch, advantage), carry[1])
         return (optax.apply_updates(carry[0], changes), moments), None
 
-    advantage = jax.lax.scan(look_back, jnp.zeros(ENVS), (surprise, ends), reverse=True)[1]
+    advantage = jax.lax.scan(look_back, jnp.zeros(env.num_envs), (surprise, ends), reverse=True)[1]
     weights, moments = jax.lax.scan(improve, (weights, moments), length=EPOCHS)[0]
-    return (moments, (weights, *rest)), (lengths.sum(), ends.sum())
+    return (moments, (weights, *rest)), None
 
 
-nothing, everyone = jnp.zeros((ENVS, 4)), jnp.ones(ENVS, bool)
-for_weights, for_play = jax.random.split(jax.random.key(SEED))
-weights = network.init(for_weights, nothing)
-start = optimizer.init(weights), (weights, f.init(ENVS, like=nothing), nothing, nothing, jnp.zeros(ENVS, int), everyone)
-(_, (weights, state, *_)), (steps, episodes) = jax.lax.scan(update, start, jax.random.split(for_play, UPDATES))
+@jax.jit
+def train(key):
+    for_env, for_weights, for_play = jax.random.split(key, 3)
+    state, seen = env.reset(for_env)
+    weights = network.init(for_weights, seen)
+    start = optimizer.init(weights), (weights, state, seen)
+    return jax.lax.scan(update, start, jax.random.split(for_play, UPDATES))[0][1][:2]
 
-f.store(state)
-pipeline.save("pipeline.safetensors")
-print(f"mean steps of an episode in the last 30 updates: {steps[-30:].sum() / episodes[-30:].sum():.0f}")
+
+@jax.jit
+def score(weights, key):
+    """The mean return of each env's first episode, under the likeliest actions."""
+
+    def act(carry, _):
+        state, seen, *_, info = evaluation.step(carry[0], network.apply(weights, carry[1])[0].argmax(-1))
+        return (state, seen), (info["episode"]["r"], info["_episode"])
+
+    returns, ended = jax.lax.scan(act, evaluation.reset(key), length=500)[1]
+    return jnp.take_along_axis(returns, ended.argmax(0)[None], 0).mean()
+
+
+for_training, for_scoring = jax.random.split(jax.random.key(SEED))
+weights, state = train(for_training)
+env.store(state)
+env.pipeline.save("pipeline.safetensors")
+print(f"mean return of 100 episodes: {score(weights, for_scoring):.0f}")

@@ -8,7 +8,8 @@ from gymnax.registration import _registry
 
 from envfactory.arrays import Array, Tree
 from envfactory.envs.accelerated.pure import JaxSimulator
-from envfactory.envs.accelerated.simulator import Frame, Info, Order, gymnasium_space, parameters_of
+from envfactory.envs.accelerated.simulator import Frame, Info, Order, parameters_of
+from envfactory.envs.simulators.foreign_spaces import gymnasium_space
 
 _LIMIT = "max_steps_in_episode"
 

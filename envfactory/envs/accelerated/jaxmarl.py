@@ -11,7 +11,8 @@ from jaxmarl.environments import SMAX, CoinGame, JaxNav, Overcooked, OvercookedV
 
 from envfactory.arrays import Array, Tree
 from envfactory.envs.accelerated.pure import JaxSimulator
-from envfactory.envs.accelerated.simulator import Frame, Info, Order, gymnasium_space, parameters_of, with_state
+from envfactory.envs.accelerated.simulator import Frame, Info, Order, parameters_of, with_state
+from envfactory.envs.simulators.foreign_spaces import gymnasium_space
 from envfactory.errors import ConfigError
 
 _NEVER = 2**31 - 1

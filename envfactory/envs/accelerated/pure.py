@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from envfactory.arrays import Array, Library, Tree
-from envfactory.envs.accelerated.simulator import Carry, Frame, Info, Order, Simulator, World, gymnasium_space
+from envfactory.envs.accelerated.simulator import Carry, Frame, Info, Order, Simulator, World
+from envfactory.envs.simulators.foreign_spaces import gymnasium_space
 from envfactory.errors import ConfigError
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import Space, box

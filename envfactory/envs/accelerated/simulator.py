@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import tree
-from gymnasium import spaces
 
 from envfactory.arrays import Array, Library, Mask, Tree
 from envfactory.errors import ConfigError, suggest
+from envfactory.imports import require
 from envfactory.spaces.structure import Space
 
 World = Any  # all that a pure simulator remembers; None for one that remembers by itself
@@ -38,6 +37,12 @@ class Order:
         for name in self.arguments:
             if name not in known:
                 raise ConfigError(f"env_kwargs.{name} is not one of its parameters. {suggest(name, known)}")
+
+    def torch_library(self, default: str) -> Library:
+        try:
+            return Library.of(require("torch").zeros(0, device=self.device or default))
+        except (RuntimeError, AssertionError) as error:
+            raise ConfigError(f"device is {self.device}, which torch can't use: {error}") from None
 
 
 class Frame(NamedTuple):
@@ -108,18 +113,3 @@ def parameters_of(*functions: Callable[..., Any]) -> set[str]:
             if not any(each.kind is each.VAR_KEYWORD for each in found):
                 break
     return names - {"self"}
-
-
-def gymnasium_space(space: Any) -> Space:
-    """Of a space of gymnax, JaxMARL or the old Gym."""
-    if isinstance(inner := getattr(space, "spaces", None), dict):
-        return spaces.Dict({key: gymnasium_space(one) for key, one in inner.items()})
-    if inner is not None:
-        return spaces.Tuple([gymnasium_space(one) for one in inner])
-    if hasattr(space, "low"):
-        shape, dtype = tuple(np.atleast_1d(space.shape).tolist()), np.dtype(space.dtype)
-        low, high = (np.broadcast_to(one, shape).astype(dtype) for one in (space.low, space.high))
-        return spaces.Box(low, high, shape, dtype)
-    if hasattr(space, "n"):
-        return spaces.Discrete(int(space.n))
-    return spaces.MultiDiscrete(np.array(space.nvec if hasattr(space, "nvec") else space.num_categories))

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 import vmas
 from gymnasium import spaces
-from vmas.simulator.environment import Environment
+from vmas.simulator.environment.environment import Environment, local_seed
 
-from envfactory.arrays import Array, Library, Tree
-from envfactory.envs.accelerated.simulator import Frame, Info, Order, Simulator, World, gymnasium_space, with_state
-from envfactory.errors import ConfigError
+from envfactory.arrays import Array, Tree
+from envfactory.envs.accelerated.simulator import Frame, Info, Order, Simulator, World, with_state
+from envfactory.envs.simulators.foreign_spaces import gymnasium_space
 from envfactory.spaces.structure import box
 
 _OPTIONS = {"max_steps", "continuous_actions", "multidiscrete_actions", "clamp_actions"}
@@ -31,14 +31,13 @@ class Vmas(Simulator):
         order.check_arguments(
             {*_OPTIONS, *re.findall(r'kwargs\.(?:pop|get)\(\s*"(\w+)"', files[order.task].read_text())}
         )
-        try:
-            self.library = Library.of(torch.zeros(0, device=order.device or "cpu"))
-        except (RuntimeError, AssertionError) as error:
-            raise ConfigError(f"device is {order.device}, which torch can't use: {error}") from None
+        self.library = order.torch_library("cpu")
         arguments = dict(order.arguments)
         self.max_steps = arguments.pop("max_steps", None)
         self._random = copy.copy(Environment.vmas_random_state)
         with self._own_random():
+            if order.seed is not None:  # `make_env` would seed only once the world is made
+                local_seed(Environment.vmas_random_state)(Environment._seed)(None, order.seed % 2**32)
             self.env = vmas.make_env(order.task, order.count, self.library.device, **arguments)
         self.possible_agents = tuple(agent.name for agent in self.env.agents)
         seen = gymnasium_space(self.env.observation_space)

@@ -72,7 +72,7 @@ class FunctionalAgentsEnv(FunctionalEnv):
 
     def _follow(self, stages: dict[str, State], outcome: Outcome) -> tuple[Any, ...]:
         layout, now, last = self._layout, outcome.now, outcome.last
-        own, shared = self._split(last.info[INFOS])
+        own, shared = self._split(last, last)
         each = [self._columns(shared | own[agent]) for agent in self._rows.agents]
         columns = {key: jnp.concat([one[key] for one in each]) for key in self._rows.info_keys}
         raw = layout.gathered(last.observations)
@@ -81,17 +81,16 @@ class FunctionalAgentsEnv(FunctionalEnv):
         final, done = layout.observations(moved.shown), moved.done
         stages, first, outlook = self._start_games(stages, now, done)
         shown, outlook["state"] = self._episodes.overlaid(done, (first, outlook["state"]), (final, final_state))
-        info = layout.infos(*self._split(now.info[INFOS])) | outlook
+        info = layout.infos(*self._split(now, last)) | outlook
         info |= {"done": done, "final_obs": final, "final_state": final_state, "final_info": layout.infos(own, shared)}
-        if self._config.raw_info:
-            for entries, sight in ((info, now), (info["final_info"], last)):
-                entries["raw_obs"] = dict(zip(self.possible_agents, sight.observations, strict=False))
-            info["raw_reward"] = layout.rows(agents_step._line(self._rows, last.info[REPORT], REWARD))
         report = {key: layout.rows(values) for key, values in report_of(moved.ended).items()}
         info = self._with_report(info, report, layout.rows(moved.ended.rows))
         return stages, shown, *map(layout.rows, (moved.rewards, moved.terminated, moved.truncated)), info
 
-    def _split(self, infos: Info) -> tuple[dict[str, Info], Info]:
-        """By agent, and the entries of no agent."""
-        own = {agent: infos[agent] for agent in self.possible_agents}
-        return own, {key: entry for key, entry in infos.items() if key not in own}
+    def _split(self, sight: Sight, last: Sight) -> tuple[dict[str, Info], Info]:
+        """The entries of `info` by agent, and those of no agent."""
+        given, own = sight.info[INFOS], {}
+        for place, agent in enumerate(self.possible_agents):
+            raw = {"raw_obs": sight.observations[place], "raw_reward": last.info[REPORT][:, REWARD, place]}
+            own[agent] = given[agent] | (raw if self._config.raw_info else {})
+        return own, {key: entry for key, entry in given.items() if key not in own}
