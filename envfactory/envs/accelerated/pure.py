@@ -77,7 +77,9 @@ class JaxSimulator(Simulator):
     def _key(self, seed: Any) -> Array:
         is_key = jnp.ndim(seed) or jnp.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key)
         key = seed if is_key else jax.random.key(seed)
-        return jax.device_put(key, self.device) if self.device else key  # all that follows from it is then there too
+        if self.device:  # all that follows from the key is then there too; `device_put` would do nothing under `jit`
+            return jax.lax.with_sharding_constraint(key, jax.sharding.SingleDeviceSharding(self.device))
+        return key
 
     def _split(self, key: Array) -> tuple[Array, Array]:
         key, used = jax.random.split(key)
@@ -90,7 +92,8 @@ def settled(values: Tree, key: Array) -> Tree:
     What begins as a constant is weakly typed, and under `shard_map` the same on all devices. Later it is neither.
     """
     either = jax.random.key_data(key)[0] > 0
-    return jax.tree.map(lambda x: jnp.where(either, *[jnp.asarray(x, x.dtype) if x.weak_type else x] * 2), values)
+    strong = jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, values)
+    return jax.tree.map(lambda x: jnp.where(either, x, x), strong)
 
 
 def _device(name: str) -> Any:
