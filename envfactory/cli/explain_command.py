@@ -14,6 +14,7 @@ from envfactory.config.advice.layout import Layout
 from envfactory.config.advice.stacks import stack_warnings
 from envfactory.config.load import read_config
 from envfactory.config.settings import Config
+from envfactory.envs.accelerated import is_accelerated
 from envfactory.envs.backends.workers.cores import crowding, process_count
 from envfactory.errors import ConfigError
 from envfactory.factory import checked_plan
@@ -42,6 +43,8 @@ def _of_config(words: list[str]) -> Facts:
     plan = checked_plan(config)
     about: Facts = {"env": config.env, "env_kwargs": config.env_kwargs, "num_envs": config.num_envs}
     about |= {"backend": config.backend, "autoreset": config.autoreset} if config.num_envs else {}
+    if is_accelerated(config.env):
+        about |= {"num_envs": config.num_envs or 1, "backend": None, "device": config.device, "autoreset": "same_step"}
     about |= {"reset_options": config.reset_options, "per_env": _entries(config)}
     advice = stack_warnings(plan, config.silence)
     if config.backend == "async":

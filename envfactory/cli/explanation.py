@@ -39,7 +39,8 @@ def _heading(facts: Facts) -> Text:
         notes = ["saved with " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items())]
     elif facts["num_envs"]:
         processes = f" in {_counted(facts['processes'], 'worker')}" if "processes" in facts else ""
-        notes.append(f"{facts['num_envs']} envs on {facts['backend']}{processes}, autoreset {facts['autoreset']}")
+        where = facts["backend"] or facts["device"] or "the library's default device"
+        notes.append(f"{facts['num_envs']} envs on {where}{processes}, autoreset {facts['autoreset']}")
     notes += [f"episodes of at most {facts['max_steps']:,} steps"] if facts["max_steps"] else []
     return Text.assemble((facts.get("env") or facts["file"], "bold"), *(f"\n  {note}" for note in notes), "\n")
 

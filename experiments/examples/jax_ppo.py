@@ -13,9 +13,10 @@ from flax import linen
 import envfactory
 
 STEPS, EPOCHS, UPDATES = 128, 8, 200
+GAMMA = 0.998  # with less, the cart drifts off the track too slowly for the discounted return to show it
 SEED = int(sys.argv[1]) if sys.argv[1:] else 0
 
-env = envfactory.make_functional("gymnax", "num_envs=32")
+env = envfactory.make_functional("gymnax", "num_envs=32", f"rewards.normalize.gamma={GAMMA}")
 evaluation = envfactory.make_eval(env, "num_envs=100")
 
 
@@ -39,7 +40,7 @@ def play(carry, key):
     log_chances, value = network.apply(weights, seen)
     action = jax.random.categorical(key, log_chances)
     state, following, reward, terminated, truncated, info = env.step(state, action)
-    surprise = reward + 0.99 * network.apply(weights, info["final_obs"])[1] * ~terminated - value
+    surprise = reward + GAMMA * network.apply(weights, info["final_obs"])[1] * ~terminated - value
     sample = seen, action, chosen(log_chances, action), value, surprise, terminated | truncated
     return (weights, state, following), sample
 
@@ -57,7 +58,7 @@ def update(carry, key):
     (weights, *rest), (*batch, surprise, ends) = jax.lax.scan(play, rollout, jax.random.split(key, STEPS))
 
     def look_back(later, step):
-        advantage = step[0] + 0.99 * 0.95 * later * ~step[1]
+        advantage = step[0] + GAMMA * 0.95 * later * ~step[1]
         return advantage, advantage
 
     def improve(carry, _):

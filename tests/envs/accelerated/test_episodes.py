@@ -123,6 +123,11 @@ def test_an_update_changes_the_limit(make):
     assert [step(env)[3].all() for _ in range(2)] == [False, True]
 
 
+def test_explain_says_how_it_restarts(make, cli):
+    make()
+    assert "3 envs on cpu, autoreset same_step" in cli("explain", "env=gymnax/stand-in", "num_envs=3", "device=cpu").out
+
+
 def test_without_num_envs_there_is_one_row(make):
     assert step(make("num_envs=null"))[0].shape == (1, 1)
 
