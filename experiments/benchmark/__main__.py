@@ -49,7 +49,9 @@ def measure():
         for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD + tensors.CASES
     ]
     overhead += recipes.measured_once()
-    whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END + opponents.END_TO_END]
+    whole = [
+        (case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END + opponents.END_TO_END
+    ]
     seconds = scaling.start_up(9)
     bare = next(iter(seconds.values()))
     tables |= {

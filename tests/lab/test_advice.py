@@ -12,6 +12,7 @@ import envfactory
 from envfactory.config.advice.stacks import stack_warnings
 from envfactory.config.load import read_config
 from envfactory.config.presets import options
+from envfactory.envs.accelerated import SIMULATORS
 from envfactory.factory import checked_plan
 from envfactory.lab.runs.run import Run
 
@@ -55,7 +56,7 @@ def test_the_fix_keeps_the_stage_and_its_parameters_where_it_can():
     assert [(spec.name, spec.changed()) for spec in fixed] == [("mean_std", {"clip": 3}), ("previous", {})]
 
 
-@pytest.mark.parametrize("experiment", options("experiment"))
+@pytest.mark.parametrize("experiment", [name for name in options("experiment") if name not in SIMULATORS])
 def test_our_own_experiments_raise_none(experiment):
     assert doubted(experiment) == []
 

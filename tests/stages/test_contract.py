@@ -49,8 +49,15 @@ def check_adapter(adapter, config, lengths=LENGTHS):
     return episodes
 
 
-@pytest.mark.parametrize("adapter", [*drivers.SINGLE, *drivers.MANY])
-@pytest.mark.parametrize(("family", "name"), ALONE)
+def on_each_adapter():
+    """Each stage meets one adapter of each kind in `make test`, taking them in turn, and the rest in the trials."""
+    for place, stage in enumerate(ALONE):
+        for kind in (drivers.SINGLE, drivers.MANY):
+            for number, adapter in enumerate(kind):
+                yield pytest.param(*stage, adapter, marks=[pytest.mark.trial] * (number != place % len(kind)))
+
+
+@pytest.mark.parametrize(("family", "name", "adapter"), [*on_each_adapter()])
 def test_stage_keeps_the_contract(family, name, adapter):
     if name in FOR_AGENTS_ONLY and adapter in drivers.SINGLE:
         with pytest.raises(ConfigError, match="multi-agent"):

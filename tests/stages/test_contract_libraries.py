@@ -129,6 +129,7 @@ def test_compiling_changes_no_bit(family, name, monkeypatch):
     assert_same(compiled, plain)
 
 
+@pytest.mark.trial
 @pytest.mark.parametrize(("family", "name"), [stage for stage in STAGES if stage[0] != "reward"])
 def test_onnx_gives_the_same(family, name):
     for pipeline in pipelines(family, name):

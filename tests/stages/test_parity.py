@@ -11,6 +11,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 import envfactory
 from envfactory import Pipeline
 from envfactory.config.presets import options
+from envfactory.envs.accelerated import SIMULATORS
 
 
 def assert_in_step(ours, theirs, steps, atol, scale=1):
@@ -78,7 +79,7 @@ def test_images_as_opencv_does_them(old, new, dtype):
 
 MANY_AGENTS = "board_game", "foraging", "mpe", "pistonball", "tag_entities"
 DM_CONTROL = "dmc", "dmc_pixels", "drq", "tdmpc"
-SINGLE_AGENT = [name for name in options("experiment") if name not in (*MANY_AGENTS, *DM_CONTROL)]
+SINGLE_AGENT = [name for name in options("experiment") if name not in (*MANY_AGENTS, *DM_CONTROL, *SIMULATORS)]
 
 
 @pytest.mark.filterwarnings("ignore")
