@@ -11,7 +11,18 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # befo
 from matplotlib.figure import Figure
 
 from envfactory.versions import installed_versions
-from experiments.benchmark import agents, cases, in_sb3, opponents, recipes, scaling, stages, tensors, vectors
+from experiments.benchmark import (
+    accelerated,
+    agents,
+    cases,
+    in_sb3,
+    opponents,
+    recipes,
+    scaling,
+    stages,
+    tensors,
+    vectors,
+)
 from experiments.benchmark.timing import compare
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -49,9 +60,8 @@ def measure():
         for case in cases.OVERHEAD + in_sb3.CASES + recipes.OVERHEAD + tensors.CASES
     ]
     overhead += recipes.measured_once()
-    whole = [
-        (case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in cases.END_TO_END + opponents.END_TO_END
-    ]
+    real = cases.END_TO_END + opponents.END_TO_END + accelerated.END_TO_END
+    whole = [(case, compare(case.make_ours(), case.make_theirs(), 0.3)) for case in real]
     seconds = scaling.start_up(9)
     bare = next(iter(seconds.values()))
     tables |= {
@@ -83,7 +93,8 @@ def measure():
                     "Nanoseconds per step of `transform`, for 100,000 and 1,000,000": scaling.transform_nanoseconds,
                 }.items()
             ]
-            + recipes.scaling_rows(),
+            + recipes.scaling_rows()
+            + accelerated.scaling_rows(),
         ),
         "operators": table(["Path", "Operators", "Reads"], tensors.operator_rows()),
         "onnx": table(["Stacks", "onnxruntime, µs", "By hand, µs"], tensors.onnx_rows()),
