@@ -38,7 +38,7 @@ class FunctionalEnv:
         self.env, self.axis_name, self.num_envs = env, axis_name, env.num_envs
         self.single_observation_space, self.single_action_space = env.single_observation_space, env.single_action_space
         self.pipeline, self._config = Pipeline(env._plan), env._config
-        self._episodes: Episodes = env.env.unwrapped.episodes  # type: ignore[attr-defined]
+        self._episodes: Episodes = env.env.unwrapped.episodes
         self._library, learn = self._episodes.simulator.library, not (env._plan.follows or self._config.frozen)
         self._forms = {
             name: Functional(dataclasses.replace(runner.lineup, learn=learn, axis_name=axis_name))
@@ -90,7 +90,7 @@ class FunctionalEnv:
         progress, outcome = self._episodes.step(state.simulator, sent)
         stages, *result, info = self._follow(state.stages | {ROWS: rows}, outcome)
         following = EnvState(progress, stages, {key: info[key] for key in state.info})
-        return settled(following, progress.world[0]), *result, info  # type: ignore[return-value]
+        return settled(following, progress.world[0]), *result, info
 
     def store(self, state: EnvState) -> None:
         """Add what a state has learnt to the pipeline's statistics, each sample once, however often this is called.
