@@ -1,7 +1,6 @@
 """A pipeline as pure functions of its state, for any array library."""
 
 import copy
-import dataclasses
 import sys
 import uuid
 from collections.abc import Hashable, Mapping
@@ -37,7 +36,7 @@ class Functional:
     """
 
     def __init__(self, one_row: Lineup) -> None:
-        one_row = dataclasses.replace(one_row, members=updates.as_they_are(one_row.members))  # a pure function stays
+        one_row = updates.as_it_is(one_row)
         self._one_row, self._plan, self._part = one_row, one_row.plan, one_row.parts[0]
         self._lineups: dict[Hashable, Lineup] = {}
 

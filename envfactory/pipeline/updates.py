@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import json
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from envfactory.errors import ConfigError
+from envfactory.pipeline.lineup import Lineup
 from envfactory.pipeline.outline import difference, outline
 from envfactory.pipeline.plan import ALL_PLANS, Blueprint, BoundStage, Group, Plan, declare_like, form
 from envfactory.pipeline.runner import ALL_RUNNERS
@@ -75,13 +76,23 @@ def update_copies(name: bytes, blueprint: Blueprint, _: object = None) -> None:
             _prepare_stages(plan, blueprint)()
 
 
-def as_they_are(members: Mapping[Group, Sequence[Any]]) -> dict[Group, Sequence[Any]]:
-    """A lineup's groups, as copies that no update reaches. They share their statistics with the originals."""
-    stacks = ("observations", "rewards", "actions")
-    return {
-        dataclasses.replace(group, **{one: [*map(copy.copy, getattr(group, one))] for one in stacks}): agents  # type: ignore[arg-type]
-        for group, agents in members.items()
+def as_it_is(lineup: Lineup) -> Lineup:
+    """A copy that no update reaches, for a pure function. It shares the statistics, and has no taps."""
+    stages = {bound: copy.copy(bound) for group in lineup.members for bound in group.stages}
+    stacks: dict[Group, dict[str, Any]] = {
+        group: {
+            stack: [stages[one] for one in getattr(group, stack)] for stack in ("observations", "rewards", "actions")
+        }
+        for group in lineup.members
     }
+    groups = {group: dataclasses.replace(group, **copied) for group, copied in stacks.items()}
+    return dataclasses.replace(
+        lineup,
+        members={groups[group]: agents for group, agents in lineup.members.items()},
+        only=None if lineup.only is None else [new for old, new in stages.items() if old in lineup.only],
+        ahead={groups[group]: count for group, count in lineup.ahead.items()},
+        taps={},
+    )
 
 
 def stored(plan: Plan) -> dict[str, Any]:

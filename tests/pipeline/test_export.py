@@ -288,5 +288,5 @@ def test_every_stage_holds_no_bytes_and_runs_in_the_oldest_onnxruntime_also_as_f
 @pytest.mark.trial
 def test_the_examples_for_jax_and_torch():
     run = "import runpy, sys; runpy.run_path(sys.argv.pop())"
-    assert float(python(run, ROOT / "experiments/examples/jax_ppo.py").split()[-1]) > 400
+    assert float(python(run, ROOT / "experiments/examples/jax_ppo.py").split()[-1]) >= 475
     assert python(run, ROOT / "experiments/examples/torch_module.py").endswith("True\n")

@@ -17,8 +17,7 @@ def gymnasium_space(space: Any) -> Space:
     if inner is not None:
         return spaces.Tuple([gymnasium_space(one) for one in inner])
     if hasattr(space, "low"):
-        shape = (space.shape,) if isinstance(space.shape, int) else tuple(space.shape)
-        return box(space.low, space.high, np.dtype(space.dtype), shape)
+        return box(space.low, space.high, np.dtype(space.dtype), tuple(np.atleast_1d(space.shape).tolist()))
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
     return spaces.MultiDiscrete(np.array(space.nvec if hasattr(space, "nvec") else space.num_categories))
