@@ -15,9 +15,9 @@ MUJOCO311_PEERS := 'mujoco~=3.11.0' \
 NEWEST_PYTHON ?= 3.14
 # The tests that need no trainer and no browser, and what they do need.
 CORE_TESTS := -m "not trial" tests/golden tests/compiler tests/cli tests/envs/records/test_record.py $(foreach name, \
-	agents boundaries checkpoints config contract copies evaluate faults gymnasium_tools metrics multirun_report \
-	pipeline_file properties recorded_data sharing stages stages_of_recipes statistics sweeps user_stages vector \
-	workers wrappers yaml_files,$(shell find tests -name test_$(name).py)) \
+	agents boundaries checkpoints config contract copies declared_metrics evaluate faults gymnasium_tools metrics \
+	multirun_report pipeline_file properties recorded_data sharing stacked stages stages_of_recipes statistics sweeps \
+	update user_stages vector workers wrappers yaml_files,$(shell find tests -name test_$(name).py)) \
 	$(patsubst %,--deselect 'tests/golden/test_golden.py::test_every_answer_is_the_releases[%', batched_torch functional_torch)
 CORE_NEEDS := -e ".[atari,joblib,minari,minigrid,mujoco,multiagent,video]" hypothesis jsonschema psutil pytest-xdist
 
