@@ -26,6 +26,11 @@ def update(env: object, *overrides: str) -> None:
         >>> envfactory.update(noisy, "connectors.noise.std=0.2")
     """
     config = config_of(env)
+    if hasattr(type(env), "fetch"):  # it came from make_functional
+        raise ConfigError(
+            "the functions of make_functional never change. Make another with the new values, and go on from the "
+            "same state."
+        )
     for override in overrides:
         key = re.split("[.=]", override.strip().lstrip("+~"))[0] if isinstance(override, str) else override
         if not isinstance(key, str) or key.lower() not in STACKS:

@@ -1,6 +1,7 @@
 """All that a pipeline holds in the middle of a run, as one flat dict of arrays. docs/formats.md describes it."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,12 +11,17 @@ from envfactory.errors import ConfigError
 from envfactory.files import refuse_newer
 from envfactory.pipeline import updates
 from envfactory.pipeline.lineup import ADAPTER, SHOWN
-from envfactory.pipeline.plan import Plan
+from envfactory.pipeline.outline import fingerprint, outline
+from envfactory.pipeline.plan import Blueprint, Plan
 from envfactory.pipeline.runner import Runner
 from envfactory.pipeline.statistics import Statistics
+from envfactory.spaces.actions import lacks_range
+from envfactory.spaces.structure import is_float_box, leaves
+from envfactory.stages.spec import read_spec
 
 VERSION = 3
 _STATISTICS, _WRAPPERS, _UPDATES = "statistics/", "wrappers/", "updates"
+_UPDATED = f"{_UPDATES}/pipeline"
 
 Flat = dict[str, np.ndarray]
 
@@ -43,8 +49,23 @@ def take_wrappers(env: Env | None) -> Flat:
     return {_WRAPPERS + key: array for key, array in env.wrappers_memory().items()} if env else {}
 
 
-def take_updates(plan: Plan) -> Flat:
-    return {_UPDATES: updates.as_array(plan)} if plan.updates else {}
+def take_updates(plan: Plan, only_agent: Sequence[Hashable]) -> Flat:
+    if not plan.updates:
+        return {}
+    return {_UPDATES: updates.as_array(plan), _UPDATED: fingerprint(outline(plan.blueprint, only_agent))}
+
+
+def fingerprint_for(given: Mapping[str, np.ndarray], origin: Blueprint, only_agent: Sequence[Hashable]) -> np.ndarray:
+    """Version 1 allowed `unsquash` on unbounded actions, so its config has since lost that stage or gained a `clip`."""
+    specs, unsquash = origin.stacks["actions"], read_spec("actions", "unsquash", {})
+    boxes = [leaf for _, space in origin.spaces.values() for leaf in leaves(space) if is_float_box(leaf)]
+    if "version" not in given and any(map(lacks_range, boxes)):
+        for kept in (specs, tuple(spec for spec in specs if spec.type != "clip")):
+            for actions in (kept, *((*kept[:at], unsquash, *kept[at:]) for at in range(len(kept) + 1))):
+                then = dataclasses.replace(origin, stacks={**origin.stacks, "actions": actions})
+                if np.array_equal(given.get("pipeline", ()), fingerprint(outline(then, only_agent))):
+                    return given["pipeline"]
+    return fingerprint(outline(origin, only_agent))
 
 
 def put_back(
@@ -56,9 +77,9 @@ def put_back(
     env: Env | None = None,
     plan: Plan | None = None,
 ) -> None:
-    """Everything is checked before anything changes."""
+    """Everything is checked before anything changes. A config may have the dict's updates written in."""
     refuse_newer("this state dict", int(given.get("version", 1)), VERSION)
-    if not np.array_equal(given.get("pipeline", ()), fingerprint):
+    if not any(np.array_equal(given.get(key, ()), fingerprint) for key in ("pipeline", _UPDATED)):
         raise _refusal("it is of other stacks or spaces")
     places, apart = _places(runners), ("version", "pipeline", _STATISTICS, _WRAPPERS, _UPDATES)
     rows = {key: array for key, array in given.items() if not key.startswith(apart)}

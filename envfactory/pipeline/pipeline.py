@@ -219,7 +219,8 @@ class Pipeline:
         """
         with self._plan.lock:
             ours = checkpoint.take(fingerprint(self._outline), self._statistics, self._all_runners())
-        return ours | self._draws.saved() | checkpoint.take_wrappers(self._env()) | checkpoint.take_updates(self._plan)
+        ours |= self._draws.saved() | checkpoint.take_wrappers(self._env())
+        return ours | checkpoint.take_updates(self._plan, self._only_agent)
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Go on from a checkpoint, bit for bit. One of other stacks or another number of rows is refused.
@@ -230,10 +231,10 @@ class Pipeline:
         Examples:
             >>> env.pipeline.load_state_dict(env.pipeline.state_dict())
         """
-        runners, env = self._all_runners({key.rpartition("/")[0] for key in state}), self._env()
+        plan, runners = self._plan, self._all_runners({key.rpartition("/")[0] for key in state})
+        ours = checkpoint.fingerprint_for(state, plan.origin, self._only_agent)
         rest = {key: array for key, array in state.items() if key != Draws.KEY}
-        plan = self._plan
-        checkpoint.put_back(rest, fingerprint(self._outline), self._statistics, runners, not plan.follows, env, plan)
+        checkpoint.put_back(rest, ours, self._statistics, runners, not plan.follows, self._env(), plan)
         self._draws.count = int(state.get(Draws.KEY, 0))
 
     def reset(self, obs: Tree, seed: int | None = None) -> Tree:
@@ -379,6 +380,9 @@ class Pipeline:
         for episode in [episodes] if is_episode(episodes) else episodes:  # type: ignore[attr-defined]
             with unchanged_on_error(self._statistics.values(), self._plan.lock):
                 dataset.run(episode)
+        fitted = [bound for bound in self._stages if bound.stage.learns_in_fit]
+        if fitted and not any(bound.statistics and bound.statistics.has_samples for bound in fitted):
+            raise DataError(f"{fitted[0].path} is fitted to recorded actions, but fit was given no steps.")
 
     @overload
     def normalize(self, obs: Tree, reward: None = None, *, training: bool = False) -> Tree: ...

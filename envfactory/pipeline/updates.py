@@ -79,13 +79,10 @@ def update_copies(name: bytes, blueprint: Blueprint, _: object = None) -> None:
 def as_it_is(lineup: Lineup) -> Lineup:
     """A copy that no update reaches, for a pure function. It shares the statistics, and has no taps."""
     stages = {bound: copy.copy(bound) for group in lineup.members for bound in group.stages}
-    stacks: dict[Group, dict[str, Any]] = {
-        group: {
-            stack: [stages[one] for one in getattr(group, stack)] for stack in ("observations", "rewards", "actions")
-        }
-        for group in lineup.members
-    }
-    groups = {group: dataclasses.replace(group, **copied) for group, copied in stacks.items()}
+    groups = {group: copy.copy(group) for group in lineup.members}
+    for group in groups.values():
+        for stack in ("observations", "rewards", "actions"):
+            setattr(group, stack, [stages[bound] for bound in getattr(group, stack)])
     return dataclasses.replace(
         lineup,
         members={groups[group]: agents for group, agents in lineup.members.items()},
@@ -169,6 +166,7 @@ def _fixed(bound: BoundStage) -> dict[str, object]:
         "the shape or the dtype of the space after": form(bound.after),
         "the shape of the state of": (remembered, stage.draws_random, stage.sees_last_step),
         "the shape of the statistics of": {name: np.shape(one) for name, one in stage.initial_statistics().items()},
+        "the prior in the statistics of": [np.asarray(one).tobytes() for one in stage.initial_statistics().values()],
         "which entries of info go to": set(stage.info_keys),
     }
 

@@ -108,3 +108,8 @@ def _map_boxes(action: Tree, space: Space, map_for: Callable[[Space, np.dtype], 
 
     nest = nest_of(space, "action")
     return nest.join([convert(item, leaf) for item, leaf in zip(nest.split(action), nest.leaves, strict=True)])
+
+
+def lacks_range(leaf: spaces.Box) -> bool:
+    """No entry has two bounds. Envs often write the largest float32 where they mean none."""
+    return bool(leaf.low.size and (leaf.high / 2 - leaf.low / 2 >= np.finfo(np.float32).max / 2).all())

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from envfactory.arrays import HOST, Array, Arrays, Library, Mask, Tree
 from envfactory.errors import ConfigError
-from envfactory.spaces.actions import Squashing, within_bounds
+from envfactory.spaces.actions import Squashing, lacks_range, within_bounds
 from envfactory.spaces.affine import Affine, clipper
 from envfactory.spaces.structure import (
     Space,
@@ -61,8 +61,7 @@ class Unsquash(OnBoxes, family="action", name="unsquash"):
     """
 
     def plan(self, leaf: Space) -> tuple[Space, LeafMap]:
-        # Envs often write the largest float32 where they mean no bound.
-        if leaf.low.size and (leaf.high / 2 - leaf.low / 2 >= np.finfo(np.float32).max / 2).all():
+        if lacks_range(leaf):
             self.objection = (
                 f"needs bounds to map [-1, 1] onto, but the actions here are {describe(leaf)}. Put a clip with low and "
                 "high after it, as in actions.clip={low:-1,high:1}, or remove it."

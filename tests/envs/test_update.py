@@ -326,3 +326,18 @@ def test_an_update_survives_a_file_that_is_loaded_and_saved_again():
     restored = envfactory.make(*config, "restore=second.safetensors").pipeline
     restored.reset([1, 0, 0])
     assert restored.step([1, 0, 0], 2.0)[1] == 6
+
+
+def test_a_state_dict_fits_a_config_that_has_its_values_written_in():
+    env, written = make(Counter, *SCALED), make(Counter, *SCALED, *HALVED)
+    env.reset(), written.reset(), update(env, *HALVED), env.step(0)
+    written.pipeline.load_state_dict(state := env.pipeline.state_dict())
+    observation, _, _, truncated, _ = written.step(0)
+    assert observation.tolist() == [0.5, 0.5] and truncated
+    with pytest.raises(ConfigError, match="other stacks"):
+        make(Counter, *SCALED, "connectors.scale.factor=0.25").pipeline.load_state_dict(state)
+
+
+def test_a_prior_is_part_of_the_statistics_and_stays():
+    with pytest.raises(ConfigError, match="prior_count would change the prior"):
+        update(make(Counter, "filters=mean_std"), "filters.mean_std.prior_count=5")

@@ -251,3 +251,15 @@ def test_when_chooses_between_training_and_evaluation(cli):
 def test_a_stage_that_cannot_run_only_in_evaluation_is_refused(stage):
     with pytest.raises(ConfigError, match=f"filters.{stage}: when is evaluation"):
         envfactory.make("env=Pendulum-v1", f"filters.{stage}.when=evaluation")
+
+
+@pytest.mark.parametrize("actions", [{}, {"clip": {}}, {"unsquash": {}, "clip": {"low": -1, "high": 1}}])
+def test_a_dict_of_the_first_release_with_an_idle_unsquash_loads_into_the_mended_config(actions):
+    line = spaces.Box(-np.inf, np.inf, (1,))
+    stored = {"pipeline": np.uint8([17, 21, 130, 137, 44, 70, 143, 5, 223, 9, 233, 14, 234, 50, 126, 125])}
+    stored |= {f"rows/episodes.{name}": np.zeros(1) for name in ("returns", "over", "resuming")}
+    pipeline = Pipeline.from_config({"actions": actions}, line, line)
+    pipeline.load_state_dict(stored | {"rows/episodes.lengths": np.array([7])})
+    assert pipeline.state_dict()["rows/episodes.lengths"] == 7
+    with pytest.raises(ConfigError, match="other stacks"):
+        Pipeline.from_config({"actions": {"scale": {}} | actions}, line, line).load_state_dict(stored)

@@ -186,3 +186,41 @@ def test_chunks_of_a_table_are_those_of_its_episodes():
     piece = stages.transform(rows(table, slice(11, None)), before=rows(table, slice(11)))
     assert_same(piece, rows(whole, slice(11, None)))
     assert stages.transform(rows(table, slice(0)))["actions"].shape == (0, 3, 1)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"dones_float": np.zeros(5)},
+        {"done_mask": np.zeros(5)},
+        {"path_lengths": [3, 2]},
+        {"discount": [1, 1, 0, 1, 0]},
+        {"timestep": [0, 1, 2, 0, 1]},
+        {"meta": {"episode_ends": [3, 5]}},
+        {"next": {"done": np.zeros(5)}},
+    ],
+    ids=min,
+)
+def test_an_ending_is_noticed_by_its_numbers_and_inside_a_group(more):
+    with pytest.raises(DataError, match="seems to say where episodes end"):
+        pipeline(STACK).transform({"observations": STATES} | more)
+
+
+def test_a_discount_or_a_count_within_one_episode_passes_through():
+    more = {"discount": [0, 1, 1, 1, 0], "step": np.arange(5), "action_mask": np.zeros(5), "mask": np.ones((5, 2))}
+    assert pipeline(STACK).transform({"observations": STATES} | more).keys() == {"observations", *more}
+
+
+def test_a_batch_that_splits_an_episode_needs_the_steps_before_it():
+    stack, head, tail = pipeline(STACK, "filters=mean_std"), rows(TABLE, slice(1)), rows(TABLE, slice(2, None))
+    for call in (lambda: stack.fit([head, tail]), lambda: stack.transform(tail, before=head)):
+        with pytest.raises(DataError, match="begins at the frame_index 2"):
+            call()
+    assert len(pipeline().transform(tail)["action"]) == 3
+    with pytest.raises(DataError, match="episode_index 0 don't stand together"):
+        stack.transform({"observations": STATES, "episode_index": [0, 1, 0, 1, 0]})
+
+
+def test_a_fit_with_no_steps_is_refused_by_standardize():
+    with pytest.raises(DataError, match="no steps"):
+        pipeline("actions.standardize={}").fit([])

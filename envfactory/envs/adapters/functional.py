@@ -65,6 +65,8 @@ class FunctionalEnv:
         """
         if not (jnp.ndim(key) or jnp.issubdtype(jnp.result_type(key), jax.dtypes.prng_key)):
             raise DataError(f"reset takes a random key, but was given {key!r:.60}. Use jax.random.key(seed).")
+        if self._rows.learn and self.env._plan.frozen:
+            raise ConfigError("the pipeline was frozen, but these functions learn. Use make_eval, or frozen=true.")
         if self.axis_name is not None:
             key = jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
         for_world, for_stages = jax.random.split(key)

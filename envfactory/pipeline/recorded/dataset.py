@@ -22,7 +22,7 @@ from envfactory.pipeline.recorded.names import (
     Names,
     spelling,
 )
-from envfactory.pipeline.recorded.order import check_order
+from envfactory.pipeline.recorded.order import check_order, check_start
 from envfactory.pipeline.recorded.replay import Replay, reward_together
 from envfactory.stages.spec import Spec
 
@@ -86,7 +86,11 @@ class _Piece:
     def __init__(self, replay: Replay, fields: Fields, before: Fields | None, chunk: Spec | None) -> None:
         self.replay, self._raw, self.lead, self._chunk = replay, replay.part.raw_observations, 0, chunk
         self.names, self._chunks = Names(fields, self._raw), None
+        self._needy = next(iter(replay.needing_history(with_rewards=False)), None)
         self.steps = steps = self._read(self.names, "the data")
+        earlier = self._read(Names(before, self._raw), "before") if before is not None and steps.count else None
+        if self._needy and steps.count:
+            check_start(steps, earlier, self._needy)
         if not replay.learns:
             running = replay.stages(with_rewards=steps.rewards is not None)
             require_samples(running + (replay.fitted if steps.actions is not None else []), "transform", _FIT_FIRST)
@@ -94,8 +98,8 @@ class _Piece:
             raise DataError(f"{replay.fitted[0].path} is fitted to the {ACTIONS}, which the data lacks. Add them.")
         elif replay.fitted and steps.count:
             replay.fit(steps.actions, steps.count)
-        if before is not None and steps.count:
-            self._put_after(self._read(Names(before, self._raw), "before"))
+        if earlier:
+            self._put_after(earlier)
         self.own: slice | np.ndarray = slice(self.lead, None)
         self._single, actions = steps, replay.part.actions
         if chunk and steps.count:
@@ -115,8 +119,8 @@ class _Piece:
         for key, values in ((ACTIONS, steps.actions), (REWARDS, steps.rewards)):
             if values is None and (needy := replay.showing(key)):
                 raise DataError(f"{needy[0]} shows the last of the {key}, which {name} lacks. Add them.")
-        needy = replay.needing_history(with_rewards=False) + ([self._chunk.path] if self._chunk else [])
-        check_order(steps, self._raw, needy[0] if needy else "an episode" if steps.has_last else None, names.are_ours)
+        who = self._needy or (self._chunk.path if self._chunk else "an episode" if steps.has_last else None)
+        check_order(steps, self._raw, who, names.are_ours)
         return steps
 
     def _put_after(self, earlier: Steps) -> None:

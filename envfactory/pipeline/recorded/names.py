@@ -28,13 +28,18 @@ Fields = dict[str, Any]
 _PREFIX, _STATE = "observation.", "observation.state"
 _IN_ITS_ENVS = {"agent_pos": ["state"], "pixels": ["image", "images"]}  # the keys of LeRobot's own envs
 # These match a name as lower-case words with a space between them.
-_NEVER_READ = re.compile(r"^(infos?|metadata|observation)\b|\b(mask|pad|log ?p(rob)?s?|probs?|logits|dist)\b")
-_ACTION = re.compile(r"\b(act|action|cmd|command|ctrl|control)s?\b")
+_NEVER_READ = re.compile(r"^(infos?|metadata|observation)\b|\b(pad|log ?p(rob)?s?|probs?|logits|dist)\b")
+_ACTION = re.compile(r"\b(acs|act|action|cmd|command|ctrl|control)s?\b(?!.*\bmask)")
 _ENDING = re.compile(
-    r"\b(done|term|termina(l|ted?|tion)|trunc(ated?|ation)?|time ?(out|limit)|end(ed)?|finished|reset)s?( flags?)?$"
+    r"\b(done|term|termina(l|ted?|tion)|trunc(ated?|ation)?|time ?(out|limit)|end(ed)?|finished|reset)s?"
+    r"( (flag|mask|float|bool)s?)?$"
     r"|^(is )?(first|last)$|^step type$|\bterminate episode$"
     r"|^(new )?(episode|eps?|traj(ectory)?|demo)s?( (id|idx|index|indice|num|number|start|over)s?)?$"
+    r"|^(episode|ep|traj(ectory)?|path) (lengths|lens)$"
 )
+_ZERO_AT_ENDS = re.compile(r"^(discount|mask|continue)s?$")
+_ZERO_AT_STARTS = re.compile(r"^(t|(time ?)?step( (id|idx|index))?|timestamp)s?$")
+_GROUPS = "meta", "next"  # as Diffusion Policy and TorchRL nest their endings
 _OTHER_ACTIONS = "actions_abs", "action_dict"  # robomimic's, which are not what its env took
 
 
@@ -57,11 +62,15 @@ class Names:
         self._check_the_rest({*self._theirs.values(), *END_FLAGS, EPISODE})
 
     def _check_the_rest(self, known: set[str]) -> None:
-        for key in (key for key, values in self.given.items() if key not in known and values is not None):
+        rest = {key: values for key, values in self.given.items() if key not in known and values is not None}
+        has_ends = any(self.given.get(key) is not None for key in (*END_FLAGS, EPISODE, FRAME))
+        for group in () if has_ends else _GROUPS:
+            rest |= {f"{group}/{key}": None for key in getattr(rest.get(group), "keys", tuple)()}
+        for key, values in rest.items():
             words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(key))).lower()
             if _NEVER_READ.search(words) or (key in _OTHER_ACTIONS and ACTIONS in self._theirs):
                 continue
-            if _ENDING.search(words):
+            if _ENDING.search(words) or (not has_ends and _shows_an_end(words, values)):
                 raise DataError(
                     f"the data has {key}, which seems to say where episodes end, under a name that isn't read. Give "
                     f"the number of each step's episode as {EPISODE}, or flag each last step in terminations or "
@@ -82,6 +91,15 @@ class Names:
         for path, leaf in zip(shown.paths, shown.split(renamed.pop(OBSERVATIONS)), strict=True):
             renamed[self._columns.get(path, _PREFIX + dotted(path).removeprefix(_PREFIX) if path else _STATE)] = leaf
         return {key: values for key, values in self.given.items() if key not in self._columns.values()} | renamed
+
+
+def _shows_an_end(words: str, values: Any) -> bool:
+    """Names such as `discount` and `step` are harmless in a single episode, so their numbers decide."""
+    at_ends = _ZERO_AT_ENDS.match(words)
+    if not (at_ends or _ZERO_AT_STARTS.match(words)) or (column := np.asarray(values).squeeze()).ndim != 1:
+        return False
+    is_zero = column == 0
+    return bool((is_zero[:-1] & ~is_zero[1:])[1:].any() if at_ends else (is_zero[1:] & ~is_zero[:-1]).any())
 
 
 def _column_of(path: Path, offered: Iterable[str], raw: Nest) -> str:

@@ -1,5 +1,7 @@
 """Refusing recorded steps whose columns disagree about where episodes end."""
 
+import itertools
+
 import numpy as np
 
 from envfactory.errors import DataError
@@ -33,6 +35,24 @@ def check_order(steps: Steps, raw: Nest, who: str | None, has_our_names: bool) -
         raise DataError(
             f"{who} needs steps in order, but {FRAME} goes from {frames[skips.argmax()]} to "
             f"{frames[skips.argmax() + 1]} after step {skips.argmax()}. Give whole episodes, and shuffle afterwards."
+        )
+    if who and frames is None and EPISODE in steps.numbers:
+        found, runs = np.unique([one for one, _ in itertools.groupby(steps.numbers[EPISODE])], return_counts=True)
+        if (runs > 1).any():
+            raise DataError(
+                f"{who} needs steps in order, but those with the {EPISODE} {found[runs.argmax()]} don't stand "
+                "together. Sort the steps, or give each episode a number of its own."
+            )
+
+
+def check_start(steps: Steps, earlier: Steps | None, who: str) -> None:
+    """Steps that begin in the middle of an episode need those just before them."""
+    if FRAME not in steps.numbers or not (first := steps.numbers[FRAME][0]):
+        return
+    if not (earlier and earlier.count and earlier.numbers.get(FRAME, [first - 1])[-1] == first - 1):
+        raise DataError(
+            f"{who} needs an episode's earlier steps, but the data begins at the {FRAME} {first}. Give whole episodes, "
+            f"or the steps up to {first - 1} as transform's before. If an episode does begin there, count from 0."
         )
 
 

@@ -162,3 +162,18 @@ def test_a_misspelt_key_of_info_is_refused_as_the_step_is_traced():
     env = envfactory.make_functional(CARTPOLE, "rewards.add_info.weights={discont:1}")
     with pytest.raises(DataError, match="Did you mean discount"):
         jax.eval_shape(lambda key: env.step(env.reset(key)[0], np.ones(1, int)), keys(1)[0])
+
+
+@pytest.mark.trial
+def test_pure_functions_refuse_what_could_not_reach_them():
+    config = "env=gymnax/CartPole-v1", "filters=mean_std", "rewards.scale.factor=1"
+    env, halved = envfactory.make_functional(*config), envfactory.make_functional(*config, "rewards.scale.factor=0.5")
+    state, _ = env.reset(jax.random.key(0))
+    with pytest.raises(envfactory.ConfigError, match="Make another"):
+        envfactory.update(env, "rewards.scale.factor=0.5")
+    state, _, reward, *_ = halved.step(state, np.zeros(1, int))
+    halved.store(state)
+    assert reward.tolist() == [0.5] and halved.pipeline.statistics()["filters.mean_std"]["count"] == 2
+    env.pipeline.freeze()
+    with pytest.raises(envfactory.ConfigError, match="frozen"):
+        env.reset(jax.random.key(0))

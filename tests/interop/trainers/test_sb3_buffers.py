@@ -81,6 +81,14 @@ def test_samples_get_todays_statistics(form):
     assert env.pipeline.statistics()["filters.mean_std"]["count"] == 9
 
 
+def test_unnormalizing_divides_by_what_the_stages_divide_by():
+    env = rows(*SHORT_PENDULUM, "filters.mean_std.std_offset=1", "rewards.normalize.max_return=2")
+    given = {"filters.mean_std": {"count": 9, "mean": [1, 2, 3], "var": [4, 4, 4]}}
+    env.pipeline.set_statistics(given | {"rewards.normalize": {"count": 9, "mean": 0, "var": 25, "largest": 16}})
+    np.testing.assert_allclose(env.unnormalize_obs(np.ones((1, 3))), [[4, 5, 6]])
+    np.testing.assert_allclose(env.unnormalize_reward(np.ones(1)), [8])
+
+
 SIGHTS = "env=trainer_envs:Sights", "filters.mean_std.keys=[place]"
 PENDULUM = *SHORT_PENDULUM, "filters=mean_std"
 

@@ -179,13 +179,14 @@ class Cut:
         stage, statistics = self.after[0].stage, self.after[0].statistics
         if len(self.after) > 1 or not (isinstance(stage, MeanStd | NormalizeReward) and statistics):
             raise ConfigError(f"{self.after[-1].path} can't be undone. Use get_original_obs or get_original_reward.")
-        moments = statistics.shown()
+        moments = statistics.arrays(statistics.snapshot()[0], HOST)
+        deviation = stage.deviation(moments, HOST)
         if isinstance(stage, NormalizeReward):
-            return values * np.sqrt(moments["var"] + stage.epsilon)
-        pick = stage.selection.pick
+            return values * deviation
+        shown, pick = stage.show_statistics({"mean": moments["mean"], "deviation": deviation}), stage.selection.pick
         leaves = [
-            leaf * np.sqrt(var + stage.epsilon) ** stage.scale + mean * stage.center
-            for leaf, mean, var in zip(pick(values), pick(moments["mean"]), pick(moments["var"]), strict=True)
+            leaf * factor**stage.scale + mean * stage.center
+            for leaf, mean, factor in zip(pick(values), pick(shown["mean"]), pick(shown["deviation"]), strict=True)
         ]
         return stage.selection.replace(values, leaves)
 
