@@ -45,7 +45,7 @@ def execute(options: argparse.Namespace) -> Output:
 
 def _start(options: argparse.Namespace) -> tuple[Sweep, Path, DictConfig]:
     request = Request.of(*options.arguments)
-    checked = check_sweep(request)
+    checked = check_sweep(request, options.metric.removeprefix("-"), options.group)
     sweep = dataclasses.replace(checked.sweep, job_timeout=options.job_timeout)
     settings = load_hydra(sweep.hydra, sweep.hydra_overrides)
     say(*(f"note: {note}" for note in checked.notes))

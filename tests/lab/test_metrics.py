@@ -8,7 +8,10 @@ import pytest
 from fakes import undrawn  # noqa: F401
 
 import envfactory
+from envfactory import ConfigError
+from envfactory.config.compose import Request
 from envfactory.lab.learners.rollout import rollout_of
+from envfactory.lab.sweeps.preflight import check_sweep
 
 QUICK = "steps=6", "evaluation={episodes:3,times:2}"
 LAYOUTS = [[], *(["num_envs=2", f"autoreset={mode}"] for mode in ("next_step", "same_step", "disabled"))]
@@ -101,6 +104,27 @@ def test_a_record_that_two_runs_share_scores_the_later(cli):
 def test_a_sweep_ends_with_the_report_that_is_asked_for(cli):
     report = sweep(cli, "env=scored:Walk", "env_kwargs.length=5,2", "metrics={-position:sum}", "--metric", "position")
     assert [(one["scores"], one["lower_is_better"]) for one in report["variants"]] == [([3], True), ([15], True)]
+
+
+@pytest.mark.parametrize(
+    ("asked", "fix"),
+    [
+        (["--metric", "success"], "Did you mean is_success"),
+        (["--metric", "cots", "metrics.cost={how:sum,default:0}"], "Did you mean cost"),
+        (["--group", "cat"], "leave it out"),
+        (["--group", "cats", "env=scored:Duel"], "Did you mean cat"),
+    ],
+)
+def test_a_sweep_refuses_a_misspelt_measure_before_any_job(asked, fix):
+    option, name, *settings = asked
+    with pytest.raises(ConfigError, match=f"no job was run.*{fix}"):
+        check_sweep(Request.of("env=scored:Walk", *settings, "seed=0,1"), **{option[2:]: name})
+
+
+def test_a_sweep_only_doubts_a_key_that_may_come_with_skill():
+    request = Request.of("env=scored:Walk", "seed=0,1")
+    assert check_sweep(request, "is_success").notes == []
+    assert "nor in the last info" in check_sweep(request, "trophies").notes[0]
 
 
 def sweep(cli, *arguments):

@@ -13,7 +13,7 @@ from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
 from envfactory.envs.adapters import adapter_of, plan_of
 from envfactory.envs.records import attempts
-from envfactory.envs.records.record import start_record
+from envfactory.envs.records.record import agents_of, start_record
 from envfactory.envs.seeds import derived_seed
 from envfactory.factory import build
 from envfactory.files import write_atomically
@@ -61,6 +61,12 @@ class Run:
     @property
     def pipeline(self) -> Pipeline:
         return self._env.pipeline
+
+    @property
+    def teams(self) -> list[str]:
+        """The groups and the agents that a report can rank on."""
+        agents = [agent for agent in agents_of(plan_of(self._env)) if agent["name"] is not None]
+        return [str(agent[key]) for key in ("group", "name") for agent in agents]
 
     def close(self) -> None:
         self._env.close()

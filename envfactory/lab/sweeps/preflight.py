@@ -1,15 +1,18 @@
 """Composing and checking every variant before any job runs."""
 
 import contextlib
+import dataclasses
+import difflib
 import os
-from dataclasses import dataclass
 
 from envfactory.config import overrides
 from envfactory.config.advice import Advice
 from envfactory.config.compose import Request
 from envfactory.config.settings import Config
 from envfactory.config.yaml_file import as_yaml
-from envfactory.errors import ConfigError
+from envfactory.envs.records.metrics import LENGTH, RETURN
+from envfactory.envs.simulators.meter import SIMULATOR_RETURN
+from envfactory.errors import ConfigError, suggest
 from envfactory.lab.runs.run import Run, resolved
 from envfactory.lab.sweeps.directory import Job, Sweep, label
 from envfactory.lab.sweeps.grid import Grid, expand
@@ -17,10 +20,11 @@ from envfactory.stages.spec import STACKS
 from envfactory.stages.stack import stacks_in_brief
 
 _MOST_MISTAKES = 5
+_NEAR_MISS = 0.75  # as alike as cots and cost
 _FLAGS = {"True": "true", "False": "false"}  # as Hydra writes them, and as they are typed
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Checked:
     sweep: Sweep
     first: Config
@@ -28,10 +32,11 @@ class Checked:
     warnings: dict[Advice, list[str]]  # the variants that each is about
 
 
-def check_sweep(request: Request) -> Checked:
+def check_sweep(request: Request, metric: str = RETURN, group: str | None = None) -> Checked:
+    """`metric` and `group` are what its report is to rank on."""
     grid = expand(request)
     jobs: dict[str, Job] = {}  # by config
-    notes, variants = list[str](), dict[str, Config]()
+    notes, variants, teams = list[str](), dict[str, Config](), list[str]()
     warnings: dict[Advice, list[str]] = {}
     mistakes: dict[str, str] = {}
     for point in grid.points:
@@ -43,6 +48,7 @@ def check_sweep(request: Request) -> Checked:
             if name not in variants:
                 variants[name] = config
                 with contextlib.closing(Run(config)) as run:
+                    teams += run.teams
                     for advice in run.warnings:
                         warnings.setdefault(advice, []).append(name)
         except ConfigError as error:
@@ -64,11 +70,34 @@ def check_sweep(request: Request) -> Checked:
     if mistakes:
         listed = [f"With {name}: {error}" if name else error for error, name in mistakes.items()]
         raise ConfigError("no job was run. " + ("\n- ".join(["", *listed]) if len(listed) > 1 else listed[0]))
-    notes += _check_baselines(grid) + _unused_hydra_sections(grid)
+    if group and group not in teams:
+        fix = suggest(group, teams) if teams else "These envs have one agent, so leave it out."
+        raise ConfigError(f"no job was run. --group is {group}, which is no group or agent of these jobs. {fix}")
+    notes += _check_baselines(grid) + _unused_hydra_sections(grid) + _check_metric(metric, [*variants.values()])
     arguments = [*([] if request.source is None else [str(request.source)]), *request.overrides]
     python_path = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     sweep = Sweep(arguments, list(jobs.values()), grid.hydra, grid.hydra_overrides, os.getcwd(), python_path)
     return Checked(sweep, next(iter(variants.values())), list(dict.fromkeys(notes)), warnings)
+
+
+def _check_metric(metric: str, variants: list[Config]) -> list[str]:
+    """A random episode shows the keys of `info`. Another may come only with skill, so only a near miss is refused."""
+    known = [RETURN, LENGTH, SIMULATOR_RETURN, *(key for config in variants for key in config.metrics)]
+    for config in variants:
+        if metric in known:
+            break
+        once = config.replace(learner={"type": "random"}, evaluation=dataclasses.replace(config.evaluation, episodes=1))
+        with contextlib.closing(Run(once)) as run:
+            known += run.score()["metrics"]
+    if metric in known:
+        return []
+    doubt = f"--metric is {metric}, which is not among the metrics, nor in the last info of a random episode."
+    if difflib.get_close_matches(metric.lower(), [name.lower() for name in known], cutoff=_NEAR_MISS):
+        raise ConfigError(
+            f"no job was run. {doubt} {suggest(metric, known)} If the env gives it only at times, declare it, as in "
+            f"metrics.{metric}={{how:last,default:0}}."
+        )
+    return [f"{doubt} Those are {', '.join(dict.fromkeys(known))}."]
 
 
 def _check_baselines(grid: Grid) -> list[str]:
