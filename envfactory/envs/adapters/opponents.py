@@ -51,12 +51,15 @@ class _Views:
 
 
 class _SendingStatistics(VectorWrapper):
-    """The views in workers have copies of the plan, which this keeps up to date."""
+    """The views in workers have copies of the plan, which this keeps up to date while a policy looks through them."""
 
     env: Any
 
-    def __init__(self, env: Any, views: _Views) -> None:
+    def __init__(self, env: Any, views: _Views, always: bool) -> None:
+        """`always` is for envs with a wrapper that might swap the policy by itself."""
         super().__init__(env)
+        self._always = always
+        self._random_since: int | None = None  # the backend's count of calls, when all opponents were found random
         self._views, self.call, self.get_attr, self.set_attr = views, env.call, env.get_attr, env.set_attr
 
     def reset(self, **arguments: Any) -> Any:
@@ -68,14 +71,20 @@ class _SendingStatistics(VectorWrapper):
         return self.env.step(actions)
 
     def _send(self) -> None:
+        backend = self.env.unwrapped
+        if self._random_since == backend.applied:
+            return
         with self._views.plan.lock:
             totals = copy.deepcopy(self._views.totals())
-        self.env.unwrapped.apply(partial(_receive, totals))
+        needed = any(backend.apply(partial(_receive, totals))) or self._always
+        self._random_since = None if needed else backend.applied
 
 
-def _receive(totals: list[Arrays], env: Any) -> None:
+def _receive(totals: list[Arrays], env: Any) -> bool:
+    """Returns whether a policy plays."""
     for held, total in zip(env.get_wrapper_attr("new_view").totals(), totals, strict=True):
         held.update(total)
+    return env.get_wrapper_attr("has_policy")
 
 
 def share_stages(env: Any, config: Config, plan: Plan) -> Any:
@@ -100,4 +109,7 @@ def share_stages(env: Any, config: Config, plan: Plan) -> Any:
         from envfactory.envs.backends.pausing import WithBatchedOpponent  # it imports greenlet, which is optional
 
         env = WithBatchedOpponent(env, spec.params["policy"])
-    return _SendingStatistics(env, views) if config.backend == "async" and views.totals() else env
+    if config.backend != "async" or not views.totals():
+        return env
+    wrappers = config.stacks["wrappers"]
+    return _SendingStatistics(env, views, always=any(one.target for one in wrappers[wrappers.index(spec) :]))

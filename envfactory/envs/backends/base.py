@@ -30,6 +30,7 @@ class BlockVectorEnv(VectorEnv):
     """The observations that it returns are overwritten by the next call. The pipeline makes the caller's copies."""
 
     copy, observation_mode = False, "same"
+    applied = 0  # how often something other than a step or a reset has reached the envs
     _outputs: Outputs
 
     def __init__(self, config: Config, first: gym.Env, make: Callable[[int], gym.Env]) -> None:
@@ -97,12 +98,12 @@ class BlockVectorEnv(VectorEnv):
         """`function(env)` for each of these envs, or for all. What it raises is raised here, and stops no worker."""
         everyone = range(self.num_envs)
         chosen = everyone if indices is None else [everyone[index] for index in indices]
-        return self._apply([(index, function) for index in chosen], Exception)
+        return self._reach([(index, function) for index in chosen], Exception)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute of each."""
         function = partial(_call, name, args, kwargs)
-        return tuple(self._apply([(index, function) for index in range(self.num_envs)], AttributeError))
+        return tuple(self._reach([(index, function) for index in range(self.num_envs)], AttributeError))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -110,10 +111,14 @@ class BlockVectorEnv(VectorEnv):
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple has a value for each env. Anything else is for all."""
         each = self._each(name, values) if isinstance(values, list | tuple) else [values] * self.num_envs
-        self._apply([(index, partial(_set, name, value)) for index, value in enumerate(each)], AttributeError)
+        self._reach([(index, partial(_set, name, value)) for index, value in enumerate(each)], AttributeError)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
+
+    def _reach(self, calls: list[Call], harmless: type[Exception]) -> list[Any]:
+        self.applied += 1
+        return self._apply(calls, harmless)
 
     def _reset(self, requests: list[Reset]) -> Sequence[Columns]:
         raise NotImplementedError

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from envfactory.arrays import Tree
+from envfactory.envs.simulators.answers import shared_info
 from envfactory.envs.wrappers.memory import (
     Remembering,
     agents_memory,
@@ -68,6 +69,10 @@ class _Game(Remembering, gym.Env):
         if player is None:
             self._moved.clear()
 
+    @property
+    def has_policy(self) -> bool:
+        return self._player is not None
+
     def _batch_of_one(self, policy: Policy, turn: Turn) -> Tree:
         return moves(policy, self._view_of(turn.agent).spaces, [turn])[0]
 
@@ -121,6 +126,9 @@ class _Game(Remembering, gym.Env):
 
     def _start(self, seed: int | None, options: dict | None) -> Any:
         raise NotImplementedError
+
+    def _own_info(self, infos: dict) -> dict:
+        return {**shared_info(infos, self._samplers), **infos.get(self.agent, {})}
 
     def _never_played(self) -> ConfigError:
         return ConfigError(f"wrappers.opponent: the episode ended without {self.agent}. Choose an agent that plays.")
@@ -180,9 +188,9 @@ class TurnBasedGame(_Game):
     def _await_turn(self) -> Any:
         env = self.env
         while env.agents:
-            observation, reward, terminated, truncated, info = turn = env.last()
+            observation, reward, terminated, truncated, info = env.last()
             if env.agent_selection == self.agent:
-                return turn
+                return observation, reward, terminated, truncated, self._own_info({**env.infos, self.agent: info})
             env.step(None if terminated or truncated else self._move(env.agent_selection, observation, reward, info))
         raise self._never_played()
 
@@ -204,7 +212,7 @@ class ParallelGame(_Game):
             if not self._playing:
                 raise self._never_played()
             self._advance({})
-        return self._observations[self.agent], self._infos.get(self.agent, {})
+        return self._observations[self.agent], self._own_info(self._infos)
 
     def step(self, action: Any) -> Any:
         agent, before = self.agent, self._observations[self.agent]
@@ -212,7 +220,7 @@ class ParallelGame(_Game):
         truncated = bool(truncations.get(agent))
         terminated = bool(terminations.get(agent)) or (agent not in self._playing and not truncated)
         observation = self._observations.get(agent, before)
-        return observation, self._rewards.get(agent, 0.0), terminated, truncated, self._infos.get(agent, {})
+        return observation, self._rewards.get(agent, 0.0), terminated, truncated, self._own_info(self._infos)
 
     def _advance(self, own: dict) -> tuple[dict, dict]:
         actions = {agent: own[agent] if agent in own else self._move_now(agent) for agent in self._playing}

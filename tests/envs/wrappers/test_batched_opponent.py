@@ -167,6 +167,20 @@ def test_a_reset_mends_what_a_failing_policy_left():
     assert envs.reset()[0].tolist() == [[2], [2]]
 
 
+def test_workers_are_sent_statistics_only_while_a_policy_plays():
+    seen = {}
+    for backend in ("sync", "async"):
+        with contextlib.closing(make("Together", single, "num_envs=2", f"backend={backend}", "workers=1")) as envs:
+            envs.call("set_opponent", "random")
+            envs.reset(seed=0)
+            before = envs.unwrapped.applied
+            envs.step(np.zeros((2, 2)))
+            assert envs.unwrapped.applied == before
+            envs.unwrapped.call("set_opponent", single)
+            seen[backend] = [envs.step(np.zeros((2, 2)))[0] for _ in range(2)]
+    np.testing.assert_array_equal(seen["async"], seen["sync"])
+
+
 def test_refusals():
     envs = masked("num_envs=2", "wrappers.opponent.batched=true")
     with pytest.raises(ConfigError, match=r"can't be called as policy\(agent, .*batched=False"):
