@@ -55,6 +55,8 @@ class InBatch(VectorAdapter):
                 for runner in self._runners.values():
                     runner.change(library=self._theirs)
                 self._use(self._theirs)
+            elif self._theirs.is_jax and leaf.device != self._theirs.xp.zeros(0).device and len(leaf.devices()) == 1:
+                self._theirs = Library(self._theirs.xp, leaf.device)  # naming the default device would slow each step
 
     def _leaves(self, observations: Tree) -> list[Array]:
         return self._runner.lineup.parts[0].raw_observations.split(observations)
