@@ -1,11 +1,14 @@
 """Scores of an episode other than its return, which are reduced from entries of `info`."""
 
+import math
+import numbers
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from envfactory.arrays import Array, Arrays, Library, Mask, both
+from envfactory.errors import DataError
 from envfactory.stages.params import Declared, param
 
 
@@ -16,6 +19,25 @@ class Metric(Declared):
 
 
 Metrics = Mapping[str, Metric]  # by the key of `info`
+
+
+def read_number(key: str, value: Any) -> float:
+    """One env's entry of `info`, which may be a flag or an array of one. None stands for no value, and gives NaN."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if value is None:
+        return math.nan
+    listed = np.ravel(np.array(value.tolist() if hasattr(value, "tolist") else value, object))
+    if len(listed) != 1 or not isinstance(listed[0], numbers.Real | np.bool_):
+        raise not_a_number(key, value)
+    return float(listed[0])
+
+
+def not_a_number(key: str, value: object) -> DataError:
+    return DataError(
+        f"a metric or a reward stage needs one number under {key} in each env's info, but got {value!r:.60}. "
+        "Choose another key, or have a wrapper work out a number."
+    )
 
 
 def parts_of(key: str) -> tuple[str, str]:

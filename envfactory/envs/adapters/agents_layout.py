@@ -155,7 +155,7 @@ class Stacked(ByAgent):
         given = [value for value in values if value is not None]
         if all(isinstance(value, dict) for value in given):
             keys = dict.fromkeys(key for value in given for key in value)
-            return {key: self._stacked([value and value.get(key) for value in values]) for key in keys}
+            return {key: self._stacked([(value or {}).get(key) for value in values]) for key in keys}
         if len(shapes := {getattr(value, "shape", None) for value in given}) > 1 or None in shapes:
             return dict(zip(self._places, values, strict=True))
         filler = blank(self._library, given[0]) if len(given) < len(values) else None

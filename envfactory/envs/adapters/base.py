@@ -20,6 +20,7 @@ from envfactory.envs.records.record import Recorder, start_record
 from envfactory.errors import DataError
 from envfactory.pipeline import Pipeline, step
 from envfactory.pipeline.lineup import EPISODES, Lineup
+from envfactory.pipeline.metrics import empty
 from envfactory.pipeline.pipeline import ROWS
 from envfactory.pipeline.plan import STATE, Group, Plan
 from envfactory.pipeline.runner import Runner
@@ -44,6 +45,8 @@ class Adapter:
         members = {group: group.agents for group in plan.groups}
         lineup = Lineup(plan, members, self._count, ahead=ahead or {}, metrics=config.metrics)
         self._runner, self._info_keys = Runner(lineup, keeps_shown), lineup.info_keys
+        tallies = empty(config.metrics).keys() & self._info_keys  # which a skip sends along with `info`
+        self._tally_keys = frozenset([*tallies, *(f"_{key}" for key in tallies)])
         self._episodes, self._runners = self._runner.state[EPISODES], {ROWS: self._runner}
         self._state_runner = plan.state and Runner(Lineup(plan, {plan.state: [STATE]}, self._count), keeps_shown=True)
         if self._state_runner:
@@ -73,13 +76,28 @@ class Adapter:
     def go_on_from_checkpoint(self) -> None:
         """Bring whatever follows from the state in line with it."""
 
+    def _drop_tallies(self, *infos: dict[Any, Any]) -> None:
+        """They are for the metrics alone."""
+        for key in self._tally_keys:
+            for info in infos:
+                info.pop(key, None)
+
     def _report(
-        self, agent: Any, info: dict[str, Any], ended: Ended, row: int = 0, moment: int = 0, done: bool = True
+        self,
+        agent: Any,
+        info: dict[str, Any],
+        ended: Ended,
+        row: int = 0,
+        moment: int = 0,
+        done: bool = True,
+        shared: Mapping[Any, Any] | None = None,
     ) -> None:
         report = report_of(ended, row)
         if self._recorder:
             metrics = {key: report[key] for key in ended.metrics}
-            self._recorder.add(agent, info, report["r"], report["l"], moment, metrics, done)
+            self._recorder.add(
+                agent, {**shared, **info} if shared else info, report["r"], report["l"], moment, metrics, done
+            )
         if self._episode_key:
             add_report(info, self._episode_key, report)
 
@@ -87,10 +105,8 @@ class Adapter:
         """These envs' games have just ended, with these infos. To leave such a game out would bias the scores."""
         if self._config.metrics and self._runner.lineup.library.any(flags := self._runner.run(step.unmeasured, games)):
             key = list(self._config.metrics)[flags.tolist().index(True)]
-            given = {str(name) for info in infos for name in info if not str(name).startswith(("_", "final_"))} - {
-                key,
-                self._episode_key,
-            }
+            names = {str(name) for info in infos for name in info} - {key, self._episode_key}
+            given = [name for name in names if not name.startswith(("_", "final_"))]
             raise DataError(
                 f"metrics.{key}: an episode ended with no number under {key} in its info, which at the end has "
                 f"{', '.join(sorted(given)) or 'no keys'}. If the env gives it only at times, say what stands in for "

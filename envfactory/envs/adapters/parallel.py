@@ -1,7 +1,7 @@
 """A pipeline on a PettingZoo parallel env."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from time import time_ns
 from typing import Any
 
@@ -52,6 +52,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         first = self._mask(set(present := [agent for agent in self.env.agents if agent in observations]))
         shown = self._runner.run(agents_step.start, self._batches(observations, self._all), self._all, first, first)
         infos = self._infos(infos, present)
+        self._drop_tallies(*(infos[agent] for agent in present))
         for agent in present if self._raw_info else ():
             infos[agent]["raw_obs"] = copy.deepcopy(observations[agent])
         self._advance_state(starting=True)
@@ -76,7 +77,8 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
             raw_rewards = np.array([answers.read_reward(rewards.get(agent, 0.0)) for agent in self._row_agents])
         infos, columns = self._infos(infos, present), {}
         if self._info_keys:
-            columns = info_columns([infos.get(agent, {}) for agent in self._row_agents], self._info_keys)
+            columns = info_columns(self._heard(infos), self._info_keys)
+            self._drop_tallies(*(infos[agent] for agent in present))
         raw = self._batches(observations, over)
         shown, paid = self._runner.run(agents_step.observe, raw, raw_rewards, columns, *masks)
 
@@ -87,9 +89,10 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         if last is not self._none and last.any():
             ended, moment = Ended(*self._runner.run(step.end, last, False)), time_ns()
             if done := not self.agents:
-                self._require_metrics(YES, [infos[agent] for agent in present])
+                self._require_metrics(YES, self._heard(infos))
+            shared = answers.shared_info(infos, self._everyone)
             for row in np.flatnonzero(last).tolist():
-                self._report(self._row_agents[row], infos[self._row_agents[row]], ended, row, moment, done)
+                self._report(self._row_agents[row], infos[self._row_agents[row]], ended, row, moment, done, shared)
         if self._raw_info:
             earned = dict(zip(self._row_agents, raw_rewards.tolist(), strict=True))
             for agent in present:
@@ -98,6 +101,10 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
             self._advance_state(starting=False, over=not self.agents)
         self._ready = True
         return self._by_agent(shown, observations, present), rewards, {**terminations}, {**truncations}, infos
+
+    def _heard(self, infos: ByAgent) -> list[Mapping[str, object]]:
+        shared = answers.shared_info(infos, self._everyone)
+        return [shared | infos.get(agent, {}) for agent in self._row_agents]
 
     def _boundaries(
         self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent, over: np.ndarray

@@ -1,5 +1,6 @@
 """A pipeline on many copies of a parallel env."""
 
+from operator import itemgetter
 from time import time_ns
 from typing import Any
 
@@ -10,11 +11,12 @@ from envfactory.arrays import Array, Arrays, Library, Tree, to_numpy
 from envfactory.compiler import trees
 from envfactory.config.settings import Config
 from envfactory.envs.adapters import agents_step
-from envfactory.envs.adapters.agents_layout import LAYOUTS, Info, Stacked, blank
+from envfactory.envs.adapters.agents_info import AgentsInfo
+from envfactory.envs.adapters.agents_layout import LAYOUTS, Info, Stacked
 from envfactory.envs.adapters.agents_step import Moved
 from envfactory.envs.adapters.base import Seeds
-from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns, read_batch
-from envfactory.envs.backends.agents import INFOS, LAST_STATE, REPORT, REWARD
+from envfactory.envs.adapters.vector_base import VectorAdapter, read_batch
+from envfactory.envs.backends.agents import LAST_STATE, REPORT, REWARD
 from envfactory.errors import WorkerError
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import ADAPTER
@@ -36,7 +38,6 @@ class MultiAgentVectorEnv(VectorAdapter):
             self.agent_observation_space, self.agent_action_space = Stacked.agent_spaces(plan)
         self._tuples = nest_of(env.single_observation_space)
         self._kept = self._runner.state[ADAPTER] = {"active": np.zeros(self._runner.lineup.count, bool)}
-        self._known: dict[Any, Info] = {agent: {} for agent in agents}  # each entry that an agent's info has had
         self.state_space = plan.state.observation_space if plan.state else plan.blueprint.state_space
         self._carries_state = len(env.single_observation_space.spaces) > len(agents)  # type: ignore[attr-defined]
         self._states = nest_of(env.single_observation_space[-1]) if self._carries_state else None  # type: ignore[index]
@@ -44,11 +45,12 @@ class MultiAgentVectorEnv(VectorAdapter):
 
     def _use(self, library: Library) -> None:
         self._library, self._layout = library, LAYOUTS[self._config.agent_layout](self._runner.lineup)
+        self._info = AgentsInfo(self._runner.lineup, self._layout, self._tally_keys)
 
     def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
         observations, info, envs = self._reset_envs(seed, options)
         shown = self._layout.observations(self._start(observations, info, self._library.from_numpy(envs)))
-        infos = self._infos(info, observations)
+        infos = self._infos(info, observations, reset=envs)
         self._add_outlook(infos, shown, observations, self._library.from_numpy(np.zeros_like(envs)))
         self._ready = True
         return shown, infos
@@ -64,7 +66,7 @@ class MultiAgentVectorEnv(VectorAdapter):
             self._ready = True  # the workers are stopped, and each later call is to say why
             raise
         restarts = self._autoreset == "same_step" and library.any(over)
-        last, report, columns = observations, info[REPORT], self._info_columns(info)
+        last, report, columns = observations, info[REPORT], self._info.columns(info)
         if restarts:
             last, report, columns = self._before_restart(observations, info, columns, over)
         moved = Moved(*runner.run(agents_step.move_games, layout.gathered(last), report, columns))
@@ -142,7 +144,7 @@ class MultiAgentVectorEnv(VectorAdapter):
         self, observations: Tree, info: Info, columns: Arrays, over: Array
     ) -> tuple[Tree, Array, Arrays]:
         """The step as it was before the envs that ended were reset."""
-        library, final = self._library, self._info_columns(info["final_info"])
+        library, final = self._library, self._info.columns(info["final_info"])
         if self._info_keys:
             rows = library.xp.concat([over] * len(self.possible_agents))
             columns = columns | {key: library.where(rows, final[key], columns[key]) for key in self._info_keys}
@@ -155,65 +157,48 @@ class MultiAgentVectorEnv(VectorAdapter):
         nest.put(last, index, nest.read_rows([info["final_obs"][env] for env in index]))
         return last
 
-    def _info_columns(self, info: Info) -> Arrays:
-        """An entry of no agent holds for all."""
-        if not self._info_keys:
-            return {}
-        given, agents = info.get(INFOS, {}), self._runner.lineup.agents
-        shared = self._of_no_agent(given)
-        each = [
-            batched_info_columns(self._library, shared | given.get(one, {}), self._info_keys, self._count)
-            for one in agents
-        ]
-        return each[0] | {key: self._library.xp.concat([one[key] for one in each]) for key in self._info_keys}
-
-    def _of_no_agent(self, given: Info) -> Info:
-        masks = {f"_{agent}" for agent in self._known} if any(key not in self._known for key in given) else ()
-        return {key: value for key, value in given.items() if key not in self._known and key not in masks}
-
     def _note(self, ended: Ended, done: Array, info: Info, restarts: bool) -> None:
         """Check and record the episodes that ended."""
-        now, final = info.get(INFOS, {}), info["final_info"].get(INFOS, {}) if restarts else {}
-        last = final if restarts else now
-        self._require_metrics(done, (last.get(agent, {}) | self._of_no_agent(last) for agent in self._known))
+        if not (self._recorder or self._config.metrics):
+            return
+        now = self._info.heard(info)
+        last = self._info.heard(info["final_info"]) if restarts else now
+        self._require_metrics(done, last.values())
         if self._recorder:
-            ended, done, moment = Ended(*trees.mapped(to_numpy, tuple(ended))), to_numpy(done), time_ns()
-            restarted = np.tile(done & restarts, len(self._known))
-            for rows, source in ((ended.rows & ~restarted, now), (ended.rows & restarted, final)):
+            ended, done, moment = _mapped(to_numpy, ended), to_numpy(done), time_ns()
+            restarted = np.tile(done & restarts, len(now))
+            for rows, source in ((ended.rows & ~restarted, now), (ended.rows & restarted, last)):
                 for agent, span in self._layout.spans.items() if rows.any() else ():
-                    own = _mapped(lambda x, span=span: x[span], ended._replace(rows=rows))
-                    self._recorder.add_batch(agent, source.get(agent, {}), own, moment, done)
+                    own = _mapped(itemgetter(span), ended._replace(rows=rows))
+                    self._recorder.add_batch(agent, source[agent], own, moment, done)
 
-    def _infos(self, info: Info, observations: Tree, ended: Ended | None = None, report: Array = None) -> Info:
-        library, layout, given = self._library, self._layout, info.get(INFOS, {})
-        by_agent = {agent: self._own_info(agent, given.get(agent)) for agent in self._known}
+    def _infos(
+        self,
+        info: Info,
+        observations: Tree,
+        ended: Ended | None = None,
+        report: Array = None,
+        reset: np.ndarray | None = None,
+    ) -> Info:
+        library, layout, active = self._library, self._layout, self._kept["active"]
+        by_agent = self._info.by_agent(info, active, reset)
         if self._raw_info:
             raw = layout.dealt(layout.gathered(observations), "raw_observations")
             for place, (agent, own) in enumerate(by_agent.items()):
-                own |= {"raw_obs": raw[agent]} | (
-                    {} if report is None else {"raw_reward": library.copy(report[:, REWARD, place])}
-                )
+                own["raw_obs"] = raw[agent]
+                if report is not None:
+                    own["raw_reward"] = library.copy(report[:, REWARD, place])
         if ended and not self._stacked:
             rows = to_numpy(ended.rows)
             for agent, span in layout.spans.items():
                 if rows[span].any():
                     self._report_episodes(by_agent[agent], _mapped(lambda x, span=span: library.copy(x[span]), ended))
-        infos = layout.infos(by_agent, self._of_no_agent(given), _OURS | {"state"} if self._stacked else _OURS)
+        infos = layout.infos(by_agent, self._info.of_no_agent(info), _OURS | {"state"} if self._stacked else _OURS)
         if ended and self._stacked:
             self._report_episodes(infos, _mapped(layout.rows, ended))
         if self._raw_info and self._state_runner:
             infos["raw_state"] = self._raw_state(observations)
-        return infos | {"active": layout.rows(library.copy(self._kept["active"]))}
-
-    def _own_info(self, agent: Any, given: Info | None) -> Info:
-        """An agent that is out of every game keeps its keys, with masks that say that no env gave them."""
-        own, known = dict(given or {}), self._known[agent]
-        if own:
-            known |= own
-        elif known and not self._library.any(self._kept["active"][self._layout.spans[agent]]):
-            own = blank(self._library, known)
-        self._plan.group_of(agent).mask_moves(own, (self._count,))
-        return own
+        return infos | {"active": layout.rows(library.copy(active))}
 
 
 def _mapped(function: Any, ended: Ended) -> Ended:

@@ -42,6 +42,7 @@ class SingleEnv(Adapter, gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Tree, dict[str, Any]]:
         observation, info = answers.reset(self.env, seed=self._seeds(seed), options=options)
         info, runner = owned(info), self._runner
+        self._drop_tallies(info)
         if self._raw_info:
             info["raw_obs"] = copy.deepcopy(observation)
         if seed is not None:
@@ -71,7 +72,10 @@ class SingleEnv(Adapter, gym.Wrapper):
         if type(reward) is not float:
             reward = answers.read_reward(reward)
         info = {} if type(info) is dict and not info else owned(answers.read_info(info))
-        columns = hand.info_columns([info], self._info_keys) if self._info_keys else {}
+        columns = {}
+        if self._info_keys:
+            columns = hand.info_columns([info], self._info_keys)
+            self._drop_tallies(info)
         if terminated or truncated:
             shown, paid = self._end_episode(observation, reward, columns, info)
         else:

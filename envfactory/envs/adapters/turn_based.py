@@ -18,7 +18,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
 from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.backends.infos import owned
-from envfactory.envs.simulators.answers import read_reward
+from envfactory.envs.simulators.answers import read_reward, shared_info
 from envfactory.errors import ConfigError
 from envfactory.pipeline import hand, step
 from envfactory.pipeline.lineup import ADAPTER, Lineup, State, repeated
@@ -143,10 +143,10 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
                 seats["reward"][row] = earned - seats["earned"][row]
                 seats["earned"][row] += seats["reward"][row]  # to the bit, as PettingZoo's own test adds them up
             if self._recorder and self._is_over(agent) and not seats["recorded"][self._rows[agent]]:
-                self._report(agent, dict(env.infos[agent]), self._ended(agent), 0, moment, done)
+                self._report(agent, self._heard(agent), self._ended(agent), 0, moment, done)
                 seats["recorded"][self._rows[agent]] = True
         if done:
-            self._require_metrics(hand.YES, [env.infos[agent] for agent in env.agents])
+            self._require_metrics(hand.YES, map(self._heard, env.agents))
         if env.agents:
             agent, raw = env.agent_selection, self._raw_observation
             seats["sees"][self._rows[agent]] = raw is not None
@@ -168,8 +168,12 @@ class TurnBasedEnv(AgentsAdapter, BaseWrapper):
 
     def _due(self, agent: Hashable, raw: float) -> Due:
         seats, own = self._seats, slice(self._rows[agent], self._rows[agent] + 1)
-        info = hand.info_columns([self.env.infos.get(agent, {})], self._info_keys)
+        info = hand.info_columns([self._heard(agent)], self._info_keys) if self._info_keys else {}
         return raw - seats["taken"][own], info, ~seats["started"][own], ~seats["moved"][own]
+
+    def _heard(self, agent: Hashable) -> dict[Any, Any]:
+        infos = self.env.infos
+        return {**shared_info(infos, self._rows), **infos.get(agent, {})}
 
     def _raw_reward(self, agent: Hashable) -> float:
         return read_reward(self.env._cumulative_rewards.get(agent, 0.0))

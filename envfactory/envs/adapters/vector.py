@@ -1,5 +1,6 @@
 """A pipeline on a Gymnasium vector env, in each autoreset mode."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from envfactory.arrays import Array, Arrays, Library, Mask, Tree, both, negated
 from envfactory.config.settings import Config
 from envfactory.envs.adapters.base import Seeds
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns, read_batch
+from envfactory.envs.backends import infos
 from envfactory.errors import WorkerError
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import EPISODES, Lineup, State
@@ -70,6 +72,7 @@ class SingleAgentVectorEnv(VectorAdapter, VectorWrapper):  # skrl knows an env b
     def reset(self, *, seed: Seeds = None, options: dict | None = None) -> tuple[Tree, Info]:
         observations, info, envs = self._reset_envs(seed, options)
         self._meet(observations)
+        self._drop_tallies(info)
         runner, first = self._runner, self._library.from_numpy(envs)
         if seed is not None:  # an env that is seeded starts a new game
             seeded = envs & np.not_equal(np.array(seed, object), None)  # type: ignore[call-overload]
@@ -110,6 +113,8 @@ class SingleAgentVectorEnv(VectorAdapter, VectorWrapper):  # skrl knows an env b
             shown, rewards, terminated, truncated, filler, last = result
             if not same_step and library.any(last):
                 self._end(last, info)
+        if self._tally_keys:
+            self._drop_tallies(info, info.get("final_info", {}))
         info["filler"] = info["_filler"] = filler
         if self._raw_info:
             self._add_raw(info, raw)
@@ -120,10 +125,12 @@ class SingleAgentVectorEnv(VectorAdapter, VectorWrapper):  # skrl knows an env b
     def _restart(self, raw: Tree, raw_rewards: Array, done: Array, info: Info) -> tuple[Tree, Array]:
         """`same_step`: the last observations of the episodes that ended go first, then the new ones' first."""
         runner, library = self._runner, self._library
-        ending, columns = dict(info.get("final_info", {})), self._info_columns(info)
-        if ending and self._info_keys:
+        ending, columns = self._final_info(info), self._info_columns(info)
+        if "final_info" in info and self._info_keys:
             final = self._info_columns(ending)
-            columns |= {key: library.where(done, final[key], columns[key]) for key in self._info_keys}
+            # A simulator may list only some keys there. Any other that it gives for all envs is then of this step.
+            listed = [key for key in self._info_keys if key in ending or f"_{key}" in info]
+            columns |= {key: library.where(done, final[key], columns[key]) for key in listed}
         raw = self._read(self._part.raw_observations, raw)
         if (last := self._with_final_observations(raw, done, info)) is None:
             rewards, seen = runner.run(_pay, raw_rewards, columns), True  # one batch has all there is
@@ -136,6 +143,12 @@ class SingleAgentVectorEnv(VectorAdapter, VectorWrapper):  # skrl knows an env b
             self._report_episodes(info, ended)
         info["final_info"], info["_final_info"] = ending, done
         return runner.run(step.start, raw, done, seen), rewards
+
+    def _final_info(self, info: Info) -> Info:
+        """Some simulators list a dict or None for each env, as Gymnasium's did before 1.0."""
+        if isinstance(final := info.get("final_info", {}), Mapping):
+            return {**final}
+        return infos.batch([infos.gather({env: own for env, own in enumerate(final) if own})], self._count)
 
     def _end(self, last: Array, info: Info, *outer: Info) -> Ended | None:
         """None if only lives were lost. `info` is the last one, which may lie in an `outer` one."""

@@ -23,6 +23,7 @@ from envfactory.envs.backends.base import BlockVectorEnv, autoreset_mode
 from envfactory.envs.backends.native.pooled import PooledEnv
 from envfactory.envs.simulators.batched import Batched, on_host
 from envfactory.errors import DataError, WorkerError
+from envfactory.pipeline.metrics import not_a_number, read_number
 from envfactory.pipeline.plan import Plan
 from envfactory.pipeline.step import Ended
 from envfactory.spaces.nest import Nest
@@ -161,14 +162,19 @@ def batched_info_columns(library: Library, info: dict[str, Any], keys: tuple[str
     columns: Arrays = {key: None for key in info if not str(key).startswith("_")}
     for key in keys:
         values, given = info.get(key), info.get(f"_{key}")
-        if type(values) is np.ndarray and values.shape == (count,) and given is not None and values.dtype != object:
+        if (
+            type(values) is np.ndarray
+            and values.shape == (count,)
+            and given is not None
+            and values.dtype.kind in "biuf"
+        ):
             columns[key] = np.where(given, values, _UNKNOWN)  # as our own backends give it, in one operation
             continue
         unknown = library.constant(np.full(count, _UNKNOWN))
-        if library.host and getattr(values, "dtype", None) == np.dtype(object):
-            values = np.array([np.nan if one is None else one for one in values])  # type: ignore[union-attr]
+        if isinstance(values, np.ndarray) and values.dtype.kind in "OSU":
+            values = library.from_numpy(np.array([read_number(key, one) for one in values]))
         if values is not None and math.prod(getattr(values, "shape", ())) != count:
-            raise DataError(f"the config needs one number for each env under {key} in info, but got {values!r:.60}")
+            raise not_a_number(key, values)
         columns[key] = unknown if values is None else library.cast(library.xp.reshape(values, (count,)), "float64")
         if given is not None:
             columns[key] = library.where(given, columns[key], unknown)

@@ -5,6 +5,7 @@ from typing import Any
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
+from envfactory.envs.simulators.answers import shared_info
 from envfactory.envs.simulators.tally import Tally, Wanted
 
 
@@ -18,8 +19,9 @@ class ParallelFrames(BaseParallelWrapper):
         acting = list(self.env.agents)
         result = self.env.step(actions)
         if self.tallies is not None:
+            shared = shared_info(result[4], set(self.possible_agents))
             for agent in acting:
-                self.tallies.setdefault(agent, Tally(self._wanted)).add(result[4].get(agent, {}))
+                self.tallies.setdefault(agent, Tally(self._wanted)).add({**shared, **result[4].get(agent, {})})
         return result
 
 
@@ -32,4 +34,8 @@ class ParallelSums(BaseParallelWrapper):
         tallies = self._beneath.tallies = {}
         *outcome, infos = self.env.step(actions)
         self._beneath.tallies = None
-        return *outcome, {**infos, **{agent: one.put_into(infos.get(agent, {})) for agent, one in tallies.items()}}
+        shared, infos = shared_info(infos, set(self.possible_agents)), {**infos}
+        for agent, tally in tallies.items():
+            own = infos.get(agent, {})
+            infos[agent] = {**own, **tally.sums({**shared, **own})}
+        return *outcome, infos

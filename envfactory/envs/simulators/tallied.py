@@ -47,4 +47,4 @@ class _Sums(Transparent):
         tally = self._beneath.tally = Tally(self._beneath.wanted)
         *outcome, info = self.env.step(action)
         self._beneath.tally = None
-        return *outcome, tally.put_into(info)
+        return *outcome, {**info, **tally.sums(info)}

@@ -38,6 +38,37 @@ class Twice(gym.Wrapper):
         return first if first[2] else self.env.step(action)
 
 
+class Doubling(gym.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, {key: 2 * value for key, value in info.items()}
+
+
+class Overheard(Alone):
+    """The entries belong to no agent."""
+
+    def __init__(self, key=None):
+        super().__init__(Judged)
+        self.key = key
+
+    def step(self, actions):
+        *outcome, infos = super().step(actions)
+        return *outcome, {"it": {}} | ({self.key: infos["it"]} if self.key else infos["it"])
+
+
+class Saying(Counter):
+    def __init__(self, values):
+        super().__init__(length=len(values))
+        self.values = values
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"cost": 100}
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {} if isinstance(value := self.values[self.time - 1], set) else {"cost": value}
+
+
 def reports(env, count=2):
     """Of the first env's first episodes."""
     found, agents = [], getattr(env, "possible_agents", None)
@@ -69,6 +100,10 @@ KINDS = [
     (with_agents, {"num_envs": 2, "autoreset": "same_step"}),
     (with_agents, {"num_envs": 2, "agent_layout": "stacked", "wrappers": SKIP}),
     (in_turns, {}),
+    (Overheard, {"wrappers": SKIP}),
+    (Overheard, {"wrappers": {"opponent": {"agent": "it"}} | SKIP}),
+    (Overheard, {"env_kwargs": {"key": "__common__"}}),
+    (Overheard, {"num_envs": 2, "wrappers": SKIP, "env_kwargs": {"key": "__common__"}}),
 ]
 
 
@@ -82,6 +117,66 @@ def test_a_default_stands_in_for_a_step_that_lacks_the_key(wrappers):
     metrics = {how: {"how": how, "default": 7} for how in EXPECTED}
     expected = {"sum": 15, "mean": 15 / 7, "max": 7, "min": -3, "any": 1, "last": 7}
     assert reports(make(Judged, metrics=metrics, wrappers=wrappers), 1) == [pytest.approx(expected)]
+
+
+def test_a_wrapper_that_changes_an_entry_is_believed_unless_it_misses_frames():
+    doubling = {"doubling": {"_target_": f"{__name__}.Doubling"}}
+    assert reports(make(Judged, metrics=METRICS, wrappers=doubling | SKIP), 1)[0]["max"] == 10
+    with pytest.raises(ConfigError, match="Put it before the skip"):
+        reports(make(Judged, metrics=METRICS, wrappers=SKIP | doubling))
+
+
+def last_info(values, **settings):
+    env = make(Saying, env_kwargs={"values": values}, metrics={"cost": "sum"}, **settings)
+    env.reset()
+    while "episode" not in (info := env.step(env.action_space.sample())[4]):
+        pass
+    return info
+
+
+READERS = [{"wrappers": SKIP}, {"num_envs": 2, "autoreset": "same_step"}]
+
+
+@pytest.mark.parametrize("settings", READERS)
+def test_any_one_number_counts_and_that_of_a_reset_does_not(settings):
+    values = [True, np.float32(2), np.array([4]), None, set()]
+    assert np.all(last_info(values, **settings)["episode"]["cost"] == 7)
+
+
+@pytest.mark.parametrize("settings", READERS)
+@pytest.mark.parametrize("value", ["high", [1, 2], {"a": 1}])
+def test_an_entry_that_is_no_number_is_named(settings, value):
+    with pytest.raises(DataError, match="one number under cost"):
+        last_info([value], **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_envs": 2, "autoreset": "same_step"}])
+@pytest.mark.parametrize("creator", [Judged, with_agents])
+def test_a_skips_tally_stays_out_of_info(creator, settings):
+    env = make(creator, metrics=METRICS, wrappers=SKIP, **settings)
+    env.reset()
+    action = {"it": 0} if creator is with_agents and not settings else env.action_space.sample()
+    assert "/total" not in repr([env.step(action)[4] for _ in range(3)])
+
+
+class Abridged(gym.vector.VectorWrapper):
+    """As a simulator whose `info` is that of the step, for the envs that it restarted too."""
+
+    def __init__(self, final_info):
+        envs = [lambda: Saying([1, 2])] * 2
+        super().__init__(gym.vector.SyncVectorEnv(envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP))
+        self.final_info = final_info
+
+    def step(self, actions):
+        *outcome, info = self.env.step(actions)
+        return *outcome, {"cost": info.get("final_info", info)["cost"], "final_info": self.final_info}
+
+
+@pytest.mark.parametrize(("final_info", "total"), [({"other": np.ones(2)}, 3), ([{"cost": 5}] * 2, 6)])
+def test_a_simulators_final_info_may_be_partial_or_listed(final_info, total):
+    envs = envfactory.wrap(Abridged(final_info), "metrics.cost=sum")
+    envs.reset()
+    assert [envs.step(envs.action_space.sample()) for _ in range(2)][1][4]["episode"]["cost"].tolist() == [total] * 2
 
 
 def test_an_evaluation_env_measures_skipped_frames_too():

@@ -56,6 +56,26 @@ class Mapped(Skirmish):
         return {"time": [float(self.time)], "left": (len(self.agents),)}
 
 
+class Reinforced(Skirmish):
+    """`b` joins in the first step, and the legal moves change with time."""
+
+    def __init__(self, as_mask=np.int8):
+        super().__init__()
+        self.as_mask = as_mask
+
+    def look(self):
+        info = {"action_mask": self.as_mask([0, self.time % 2, 1]), "cost": 1.0}
+        return dict.fromkeys(self.agents, np.float32([self.time])), dict.fromkeys(self.agents, info)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, ["a"]
+        return self.look()
+
+    def step(self, actions):
+        self.agents = [*self.agents, "b"] if self.time == 0 else self.agents
+        return super().step(actions)
+
+
 def stack(by_agent):
     return tree.map_structure(lambda *leaves: np.stack(leaves, 1), *(by_agent[agent] for agent in AGENTS))
 
@@ -110,6 +130,17 @@ def test_who_acts_and_what_it_may_do(autoreset, acting, done, mask_in):
         assert info["action_mask"].tolist() == [[legal if agent in agents else [1, 0, 0] for agent in "ab"]] * 2
         if mask_in == "observation":
             assert_same(seen["action_mask"], info["action_mask"])
+
+
+@pytest.mark.parametrize("as_mask", [np.int8, list])
+def test_the_masks_of_a_latecomer_and_of_envs_that_a_reset_leaves_alone(as_mask):
+    envs = make(Reinforced, env_kwargs={"as_mask": as_mask}, **STACKED)
+    first = [[0, 0, 1], [1, 0, 0]]
+    info = envs.reset()[1]
+    assert (info["action_mask"].tolist(), info["cost"].tolist()) == ([first] * 2, [[1, 0]] * 2)
+    envs.step(IDLE)
+    info = envs.reset(options={"reset_mask": np.array([True, False])})[1]
+    assert info["action_mask"].tolist() == [first, [[0, 1, 1]] * 2]
 
 
 def test_in_dicts_an_agent_that_is_out_keeps_its_keys():
