@@ -30,6 +30,18 @@ def test_the_manuals_recipe(tmp_path):
     assert envfactory.Pipeline.load("pipeline.safetensors").statistics()["filters.mean_std"]["count"] > 400
 
 
+@pytest.mark.parametrize("game", ["Battle", "battle_in_turns"])
+def test_a_games_metrics_are_its_teams(game):
+    from envfactory.interop.trainers.rllib.agents import Agents
+
+    env = Agents(envfactory.make(f"env=scored:{game}", "metrics={won:last,cost:sum}"), "episode")
+    for _ in range(2):
+        seen, over = env.reset()[0], {}
+        while not over.get("__all__"):
+            seen, _, over, _, infos = env.step({agent: 0 for agent in seen if not over.get(agent)})
+        assert (infos["ally_1"]["game_metrics"], infos["ally_1"]["game_return"]) == ({"won": 1, "cost": 16}, 21)
+
+
 def test_refusals():
     from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -42,6 +54,8 @@ def test_refusals():
     ]:
         with pytest.raises(envfactory.ConfigError, match=message):
             envfactory.to_rllib(given, "env=CartPole-v1")
+    with pytest.raises(envfactory.ConfigError, match="has ended its episode"):
+        envfactory.to_rllib(PPOConfig(), "env=scored:Battle", "rewards.team.absent=true")
 
 
 @pytest.mark.parametrize("stage", ["filters.mean_std", "rewards.normalize"])

@@ -4,17 +4,24 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from envfactory.envs.adapters import config_of, plan_of
 from envfactory.envs.adapters.episode_report import report_in
+from envfactory.envs.records.episodes import logged_episodes
+from envfactory.envs.records.log import Log
+from envfactory.envs.records.record import agents_of
+from envfactory.envs.records.teams import teams
 from envfactory.envs.simulators.lookup import kind_of
 from envfactory.spaces.structure import dict_space
 
 _ALL = "__all__"
-GAME_RETURN = "game_return"  # in the last infos of a game: the sum of the raw returns of all its agents
+# In the last infos of a game: the sum of the raw returns of all its agents, and their metrics as one team's.
+GAME_RETURN, GAME_METRICS = "game_return", "game_metrics"
 
 
 class Agents(MultiAgentEnv):
     def __init__(self, env: Any, episode_key: str | None) -> None:
-        self._episode_key, self._raw_return = episode_key, 0.0
+        self._episode_key, self._declared, self._log = episode_key, config_of(env).metrics, Log(plan_of(env))
+        self._moment = 0
         self.env, self.pipeline, self._takes_turns = env, env.pipeline, kind_of(env) == "turn_based"
         self.possible_agents = list(env.possible_agents)
         self.agents = list(self.possible_agents)  # RLlib wants an agent listed in the step in which it leaves, too
@@ -27,7 +34,7 @@ class Agents(MultiAgentEnv):
         super().__init__()
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
-        started, self._raw_return = self.env.reset(seed=seed, options=options), 0.0
+        started, self._log.episodes = self.env.reset(seed=seed, options=options), []
         if not self._takes_turns:
             return tuple(map(self._of_agents, started))
         observations, *_, infos = self._until_a_move()
@@ -40,12 +47,28 @@ class Agents(MultiAgentEnv):
         observations, rewards, terminated, truncated, infos = map(self._of_agents, outcome)
         over = not self.env.agents
         if self._episode_key:  # summed here, since a piece of RLlib's episode lacks the agents that left before it
-            ended = [infos[agent] for agent in infos if terminated.get(agent) or truncated.get(agent)]
-            self._raw_return += sum(report["r"] for info in ended if (report := report_in(info, self._episode_key)))
+            self._note([agent for agent in infos if terminated.get(agent) or truncated.get(agent)], infos)
             if over:
-                infos = {agent: info | {GAME_RETURN: self._raw_return} for agent, info in infos.items()}
+                scores = self._scores()
+                infos = {agent: info | scores for agent, info in infos.items()}
         cut = over and any(flag and not terminated.get(agent) for agent, flag in truncated.items())
         return observations, rewards, terminated | {_ALL: over and not cut}, truncated | {_ALL: cut}, infos
+
+    def _note(self, ended: list[Any], infos: dict) -> None:
+        self._moment += 1000  # a microsecond, by which those that stayed longer are known
+        for agent in ended:
+            if report := report_in(infos[agent], self._episode_key):
+                metrics = {key: report[key] for key in self._declared}
+                self._log.add(agent, {}, report["r"], report["l"], self._moment, metrics, done=not self.env.agents)
+
+    def _scores(self) -> dict[str, Any]:
+        scores: dict[str, Any] = {GAME_RETURN: sum(episode[2] for episode in self._log.episodes)}
+        if self._declared and self._log.episodes:
+            episodes = logged_episodes(self._log.episodes)
+            games = next(teams(episodes, agents_of(plan_of(self.env)), self._declared))[1]
+            values = dict(zip(episodes.metrics, games.values[-1].tolist(), strict=True))
+            scores[GAME_METRICS] = {key: values[key] for key in self._declared}
+        return scores
 
     def _of_agents(self, values: dict) -> dict:
         return {agent: value for agent, value in values.items() if agent in self.possible_agents}

@@ -15,6 +15,7 @@ from envfactory.errors import ConfigError
 from envfactory.factory import checked_plan
 from envfactory.interop.trainers.rllib.runner import CONFIG_KEY, Env, Runner
 from envfactory.interop.trainers.rllib.statistics import PipelineStatistics, update_evaluation
+from envfactory.interop.trainers.teams import refuse_paying_the_absent
 from envfactory.pipeline.plan import Plan
 
 
@@ -29,6 +30,7 @@ def configure(theirs: AlgorithmConfig, config: Config) -> AlgorithmConfig:
     config = config.for_one_env().replace(restore=restore)
     plan = checked_plan(config)
     _refuse_replay_while_learning(theirs, plan)
+    refuse_paying_the_absent(plan, "RLlib")
     warn_of_stacks(plan, config.silence, stacklevel=3)
     _set_policies(theirs, plan, config)
     written, their_connectors = config.as_mapping(), theirs._env_to_module_connector

@@ -14,7 +14,7 @@ from envfactory.envs.adapters.episode_report import report_in
 from envfactory.envs.seeds import derived_seed
 from envfactory.errors import ConfigError
 from envfactory.factory import build, checked_plan
-from envfactory.interop.trainers.rllib.agents import GAME_RETURN, Agents
+from envfactory.interop.trainers.rllib.agents import GAME_METRICS, GAME_RETURN, Agents
 from envfactory.interop.trainers.rllib.statistics import PipelineStatistics, update_evaluation
 from envfactory.pipeline import Pipeline
 from envfactory.pipeline.plan import Plan
@@ -93,8 +93,10 @@ class Runner:
 
     def _scores(self, episode: Any) -> dict[str, float]:
         """NaN where there is no report, as when a lost life ends RLlib's episode and not the game."""
-        infos = [*episode.get_infos(-1).values()] if self._plan.blueprint.agents else [episode.get_infos(-1)]
-        reports = [report_in(info, self._ours.episode_key) or {} for info in infos]
-        scores = {f"{key}_mean": np.mean([one.get(key, np.nan) for one in reports]) for key in self._ours.metrics}
-        raw = infos[0].get(GAME_RETURN) if self._plan.blueprint.agents else reports[0].get("r")
-        return {name: float(value) for name, value in scores.items()} | {RAW_RETURN: np.nan if raw is None else raw}
+        if self._plan.blueprint.agents:
+            info = next(iter(episode.get_infos(-1).values()), {})
+            report = info.get(GAME_METRICS, {}) | {"r": info.get(GAME_RETURN, np.nan)}
+        else:
+            report = report_in(episode.get_infos(-1), self._ours.episode_key) or {}
+        names = {key: f"{key}_mean" for key in self._ours.metrics} | {"r": RAW_RETURN}
+        return {name: float(report.get(key, np.nan)) for key, name in names.items()}
