@@ -44,7 +44,7 @@ class Maker:
         self._metered_beneath = foreign[0] if foreign and evaluation else None
         skips = any(wrapper.may_skip for _, wrapper in self.wrappers)
         summed = summed_keys(config.stacks["rewards"]) if skips and not evaluation else {}  # evaluation pays raw
-        self.summed = Wanted(summed, config.metrics if skips else {})
+        self.tallied = Wanted(summed, config.metrics if skips else {})
         wished = {name: value for _, wrapper in self.wrappers for name, value in wrapper.env_kwargs().items()}
         self._tasks = []
         for place, task in enumerate(config.tasks()):
@@ -156,13 +156,17 @@ class Maker:
         site, specs = Site(index, self.evaluation, self._types), [spec for spec, _ in self.wrappers]
         try:
             limit = episode_limit(env, specs)
+            # A skip's tally has its defaults in it, which must give way to an entry that a later wrapper adds.
+            skipped, has_defaults = False, any(one.default is not None for one in self.tallied.metrics.values())
             for spec, wrapper in self.wrappers:
                 kind = lookup.kind_of(env)
                 if spec is self._metered_beneath:
                     env = metered(env, kind)
                 with located(spec.path):
                     around = functools.partial(wrapper.around, kind=kind, site=site)
-                    env = tallied(env, around, self.summed) if self.summed and wrapper.may_skip else around(env)
+                    tallies = self.tallied and (wrapper.may_skip or (skipped and has_defaults))
+                    env = tallied(env, around, self.tallied) if tallies else around(env)
+                skipped |= wrapper.may_skip
             refuse_undivided_agents(env, specs)
         except BaseException:
             self.discard(env)

@@ -126,6 +126,15 @@ def test_a_wrapper_that_changes_an_entry_is_believed_unless_it_misses_frames():
         reports(make(Judged, metrics=METRICS, wrappers=SKIP | doubling))
 
 
+def test_a_default_gives_way_to_an_entry_that_is_added_after_the_skip():
+    wrappers = SKIP | {"scalarize": {"weights": [1]}}
+    env = make(Counter, wrappers=wrappers, metrics={"reward_0": {"how": "sum", "default": 0}})
+    env.reset()
+    while not (report := env.step(0)[4].get("episode")):
+        pass
+    assert report["reward_0"] == report["r"] > 0
+
+
 def last_info(values, **settings):
     env = make(Saying, env_kwargs={"values": values}, metrics={"cost": "sum"}, **settings)
     env.reset()

@@ -55,8 +55,8 @@ def atari_rules(config: Config, maker: Maker, first: Any) -> AtariRules:
         raise refusal(config, f"env={config.env}", "It needs a registered id.")
     arguments = spec.kwargs | maker.arguments
     by_type = _wrappers(config, maker)
-    if maker.summed:
-        what = "rewards.add_info" if maker.summed.summed else "metrics"
+    if maker.tallied:
+        what = "rewards.add_info" if maker.tallied.summed else "metrics"
         raise refusal(config, what, "It gives the info of a skip's last frame only.")
     for name, value in arguments.items():
         if name not in _KNOWN_ARGUMENTS or value == "ram" or (name == "frameskip" and not isinstance(value, int)):
