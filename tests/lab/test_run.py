@@ -100,6 +100,16 @@ def test_ars_needs_a_frame_stack_to_balance_the_pole(cli, size, least, most):
     assert least < cli("run", "cartpole_no_velocity", *overrides, "--json").json["mean_return"] <= most
 
 
+def test_ars_reads_no_critics_view_but_loads_weights_that_did():
+    run = Run(read_config("env=CartPole-v1", "connectors.views={}", "learner=ars", *SHORT))
+    assert run.learner.weights()["agent"].shape == (2, 4)
+    balancing = np.array([[0, 0, 0, 0], [0, 0, 1, 1]])
+    run.learner.load_weights({"agent": balancing})
+    returns = run.score()["returns"]
+    run.learner.load_weights({"agent": np.hstack([0 * balancing, balancing])})
+    assert run.score()["returns"] == returns == [300, 300]
+
+
 def test_ars_acts_in_any_nest():
     leaves = [
         spaces.Box(-1, 1, (2, 2)),

@@ -94,7 +94,11 @@ class Ars(Learner, name="ars"):
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         given = {name: matrix.shape for name, matrix in weights.items()}
-        needed = {name: matrix.shape for name, matrix in self._weights.items()}
+        for group in self._rollout.groups.values():  # those of version 0.1.0 read a critic's view too
+            if given.get(group.name) != self._policies[group.name].shape:
+                wider = LinearPolicy(group, reads_critics_view=True)
+                self._policies |= {group.name: wider} if given.get(group.name) == wider.shape else {}
+        needed = {name: policy.shape for name, policy in self._policies.items()}
         if given != needed:
             raise ConfigError(f"the weights have the shapes {given}, but learner=ars needs {needed} on this env.")
         self._weights = {name: np.array(weights[name], np.float64) for name in needed}

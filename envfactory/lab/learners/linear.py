@@ -14,15 +14,20 @@ from envfactory.spaces.flat import Flattener
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, Space, bounds, describe, is_array
 
+_ACTORS, _CRITICS = {"actor", "policy", "state"}, {"critic", "privileged_state"}  # as simulators name their views
+
 
 class LinearPolicy:
-    """Scores are `weights @ flatten(observation)`.
+    """Scores are `weights @ flatten(observation)`, without a critic's view that stands beside an actor's.
 
     A Box takes its scores, clipped. A Discrete takes the legal move with the highest, and a MultiBinary their signs.
     """
 
-    def __init__(self, group: Group) -> None:
-        self._flatten, self._actions = Flattener(group.observation_space), nest_of(group.action_space, "action")
+    def __init__(self, group: Group, reads_critics_view: bool = False) -> None:
+        paths = nest_of(group.observation_space).paths
+        if not reads_critics_view and any(path[:1] and path[0] in _ACTORS for path in paths):
+            paths = [path for path in paths if path[0] not in _CRITICS]
+        self._flatten, self._actions = Flattener(group.observation_space, paths), nest_of(group.action_space, "action")
         if not all(map(is_array, self._actions.leaves)):
             raise ConfigError(f"a linear policy can't act in {describe(group.action_space)}. Choose another learner.")
         self._observation_space, self._lone = group.observation_space, is_array(group.action_space)
