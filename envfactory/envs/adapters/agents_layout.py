@@ -86,8 +86,10 @@ class ByAgent:
                 info[agent][ACTION_MASK] = self._one_move_unless(given | acting[span], info[agent][ACTION_MASK], space)
 
     def _one_move_unless(self, rows: Array, mask: Array, space: Space) -> Array:
-        sizes = np.ravel(getattr(space, "n", getattr(space, "nvec", ()))) if isinstance(space, _CHOICES) else [0]
-        if getattr(mask, "shape", ())[rows.ndim :] != (sum(sizes),):
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return mask
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        if getattr(mask, "shape", ())[rows.ndim :] != (sum(sizes),):  # as with a tuple of masks
             return mask
         first = self._library.constant(np.concatenate([np.arange(size) == 0 for size in sizes]))
         return self._library.xp.where(rows[..., None], mask, self._library.xp.astype(first, mask.dtype))
@@ -105,6 +107,13 @@ class Stacked(ByAgent):
         self._stacking = np.stack([rows[span] for span in self.spans.values()], axis=1)
         self._unstacking = np.argsort(self._stacking, axis=None)
         self._actions = nest_of(self.spaces(lineup.plan)[1], "action")
+        self._moves, self._allowed = lineup.plan.groups[0].action_space, None
+        if isinstance(self._moves, spaces.Discrete):  # all moves, but for those that `pad` added
+            every, masks = (
+                np.ones(self._moves.n, np.int8),
+                (lineup.plan.group_of(one).info_mask for one in self._places),
+            )
+            self._allowed = np.array([every if mask is None else mask for mask in masks])
 
     @staticmethod
     def spaces(plan: Plan) -> tuple[Space, Space]:
@@ -163,24 +172,21 @@ class Stacked(ByAgent):
 
     def mask_moves(self, observations: Tree, info: Info, acting: Array) -> None:
         """Every agent has a mask if it chooses among moves, and one that is out has one legal move."""
-        library, groups = self._library, self._lineup.plan.groups
-        space, acting, given = groups[0].action_space, self.rows(acting), info.pop(f"_{ACTION_MASK}", None)
+        library, given = self._library, info.pop(f"_{ACTION_MASK}", None)
         if in_observation := isinstance(observations, dict) and ACTION_MASK in observations:
             info[ACTION_MASK] = library.copy(observations[ACTION_MASK])
-        elif isinstance(space, spaces.Discrete) and (given is not None or ACTION_MASK not in info):
-            every = np.ones(space.n, np.int8)
-            masks = [self._lineup.plan.group_of(agent).info_mask for agent in self._places] if groups[1:] else [None]
-            mask = library.constant(np.array([every if one is None else one for one in masks]))
-            if given is not None:
-                mask = library.xp.where(given[..., None], info[ACTION_MASK], mask)
-            info[ACTION_MASK] = library.copy(library.xp.broadcast_to(mask, (*acting.shape, int(space.n))))
+        elif self._allowed is not None and given is not None:
+            info[ACTION_MASK] = library.xp.where(given[..., None], info[ACTION_MASK], library.constant(self._allowed))
+        elif self._allowed is not None and ACTION_MASK not in info:
+            info[ACTION_MASK] = library.xp.broadcast_to(
+                library.constant(self._allowed), (self._count, *self._allowed.shape)
+            )
         if ACTION_MASK in info:
-            info[ACTION_MASK] = self._one_move_unless(acting, info[ACTION_MASK], space)
+            info[ACTION_MASK] = self._one_move_unless(self.rows(acting), info[ACTION_MASK], self._moves)
             if in_observation:
                 observations[ACTION_MASK] = library.copy(info[ACTION_MASK])
 
 
-_CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 LAYOUTS: dict[str, type[ByAgent]] = {"dict": ByAgent, "stacked": Stacked}
 
 

@@ -20,6 +20,7 @@ from envfactory.lab.reports.ranking import Ranking, Variant
 from envfactory.lab.reports.statistics import FALSE_ALARMS
 from envfactory.lab.reports.verdict import verdict_on_env
 from envfactory.lab.runs.directory import FAILED, OK
+from envfactory.lab.runs.wording import unknown_group
 from envfactory.lab.sweeps.directory import MANIFEST, label
 
 _SOURCES = {EVALUATION: "the last evaluation", TRAINING: "the last tenth of training"}
@@ -110,8 +111,7 @@ def _requiring(jobs: list[ReportedJob], measure: Measure) -> list[ReportedJob]:
         known = dict.fromkeys(one for job in finished for one in job.outcome.series)
         groups = dict.fromkeys(one.group for one in known if one.group)
         if measure.group and measure.group not in groups:
-            fix = suggest(measure.group, groups) if groups else "These envs have one agent, so leave it out."
-            raise ConfigError(f"--group is {measure.group}, which is no group or agent of these jobs. {fix}")
+            raise ConfigError(unknown_group(measure.group, groups))
         if metrics := [one.metric for one in known if one.group == measure.group]:
             raise ConfigError(
                 f"--metric is {measure.metric}, which no job measured. {suggest(measure.metric, metrics)}"

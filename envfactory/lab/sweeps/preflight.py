@@ -14,6 +14,7 @@ from envfactory.envs.records.metrics import LENGTH, RETURN
 from envfactory.envs.simulators.meter import SIMULATOR_RETURN
 from envfactory.errors import ConfigError, suggest
 from envfactory.lab.runs.run import Run, resolved
+from envfactory.lab.runs.wording import unknown_group
 from envfactory.lab.sweeps.directory import Job, Sweep, label
 from envfactory.lab.sweeps.grid import Grid, expand
 from envfactory.stages.spec import STACKS
@@ -71,8 +72,7 @@ def check_sweep(request: Request, metric: str = RETURN, group: str | None = None
         listed = [f"With {name}: {error}" if name else error for error, name in mistakes.items()]
         raise ConfigError("no job was run. " + ("\n- ".join(["", *listed]) if len(listed) > 1 else listed[0]))
     if group and group not in teams:
-        fix = suggest(group, teams) if teams else "These envs have one agent, so leave it out."
-        raise ConfigError(f"no job was run. --group is {group}, which is no group or agent of these jobs. {fix}")
+        raise ConfigError(f"no job was run. {unknown_group(group, teams)}")
     notes += _check_baselines(grid) + _unused_hydra_sections(grid) + _check_metric(metric, [*variants.values()])
     arguments = [*([] if request.source is None else [str(request.source)]), *request.overrides]
     python_path = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]

@@ -94,7 +94,7 @@ class Runner:
     def _scores(self, episode: Any) -> dict[str, float]:
         """NaN where there is no report, as when a lost life ends RLlib's episode and not the game."""
         if self._plan.blueprint.agents:
-            info = next(iter(episode.get_infos(-1).values()), {})
+            info: dict[str, Any] = next(iter(episode.get_infos(-1).values()), {})
             report = info.get(GAME_METRICS, {}) | {"r": info.get(GAME_RETURN, np.nan)}
         else:
             report = report_in(episode.get_infos(-1), self._ours.episode_key) or {}
