@@ -99,8 +99,11 @@ def pay(lineup: Lineup, state: State, step: Step) -> tuple[State, Array]:
         return state, step.rewards * np.nan
     state[EPISODES] = state[EPISODES] | metrics.added(library, lineup.metrics, episodes, step.info, moved)
     due = {part: _own(lineup, part, paid) for part in lineup.parts}
+    entries = step.info
+    if lineup.spans_agents:  # an agent that only its team pays has no info, which adds nothing
+        entries = trees.mapped(partial(library.zero_unless, paid), entries)
     for parts, stages in lineup.rewarding:
-        info = {key: _of_all(lineup, parts, column) for key, column in step.info.items()}
+        info = {key: _of_all(lineup, parts, column) for key, column in entries.items()}
         given, present = (_joined(lineup, [by_part[part] for part in parts]) for by_part in (rewards, due))
         values = run_stages(lineup, parts[0], stages, state, given, present, info, parts[1:])
         rewards |= _by_part(parts, values)
