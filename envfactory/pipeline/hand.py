@@ -8,6 +8,7 @@ from envfactory.arrays import Array, Arrays, Tree
 from envfactory.errors import DataError
 from envfactory.pipeline import step
 from envfactory.pipeline.lineup import Lineup, State
+from envfactory.pipeline.metrics import read_number
 from envfactory.pipeline.plan import REWARDS
 from envfactory.pipeline.runner import Runner
 
@@ -84,9 +85,4 @@ def info_columns(infos: list[Mapping[str, object]], keys: tuple[str, ...]) -> Ar
     if not keys:
         return {}
     columns: Arrays = {key: None for info in infos for key in info}
-    for key in keys:
-        try:
-            columns[key] = REWARDS.read_rows([info.get(key, np.nan) for info in infos])
-        except DataError:
-            raise DataError(f"a reward stage needs one number under {key} in info, and the env gave more") from None
-    return columns
+    return columns | {key: np.array([read_number(key, info.get(key)) for info in infos]) for key in keys}

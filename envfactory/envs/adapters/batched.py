@@ -11,6 +11,8 @@ from envfactory.envs.adapters.in_batch import InBatch
 from envfactory.envs.adapters.vector import FLAGS, Info, SingleAgentVectorEnv, StepResult
 from envfactory.envs.simulators.batched import ENDING_KEYS, FINAL_KEYS, Batched
 from envfactory.envs.simulators.robotics import Unwrapped, is_read_by_trainers
+from envfactory.errors import DataError
+from envfactory.pipeline.metrics import not_a_number
 from envfactory.pipeline.plan import REWARDS
 
 
@@ -60,6 +62,14 @@ class BatchedEnv(InBatch, SingleAgentVectorEnv, VectorWrapper):  # skrl knows an
         return shown
 
     def _info_columns(self, info: Info) -> Arrays:
-        read = {key: self._read(REWARDS, info[key]) for key in self._info_keys if key in info}
+        read = {key: self._numbers(key, info[key]) for key in self._info_keys if key in info}
         masks = {f"_{key}": self._read(FLAGS, info[f"_{key}"]) for key in read if f"_{key}" in info}
         return super()._info_columns(info | read | masks)
+
+    def _numbers(self, key: str, values: Array) -> Array:
+        if isinstance(values, np.ndarray) and values.dtype == object:  # read one by one later
+            return values
+        try:
+            return self._read(REWARDS, values)
+        except DataError:
+            raise not_a_number(key, values) from None
