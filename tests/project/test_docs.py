@@ -40,7 +40,9 @@ def run_command(cli, line):
 
 
 def as_case(page):
-    trains = page.name in ("trainers.md", "simulators.md") or "\npython train.py" in page.read_text(encoding="utf-8")
+    trains = page.name in ("trainers.md", "simulators.md", "arrays.md") or "\npython train.py" in page.read_text(
+        encoding="utf-8"
+    )
     marks = [pytest.mark.trial] if trains else []
     return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
 
