@@ -136,7 +136,7 @@ class _InTurns(_Dressed, AECEnv):
             for by_agent in (self.rewards, self._cumulative_rewards, self.terminations, self.truncations, self.infos):
                 del by_agent[agent]
         else:
-            self._actions[agent], self._cumulative_rewards[agent] = action, 0.0
+            self._actions[agent], self._cumulative_rewards[agent], self.infos[agent] = action, 0.0, {}
         self._select()
 
     def _select(self) -> None:
@@ -153,8 +153,8 @@ class _InTurns(_Dressed, AECEnv):
         self.terminations, self.truncations = (
             {agent: own[which] for agent, own in flags.items()} for which in range(2)
         )
-        waiting = {agent: info for agent, info in self.infos.items() if agent in flags and agent not in observations}
-        self.infos = self._by_agent(waiting | infos)
+        heard = {agent: {**self.infos.get(agent, {}), **infos.get(agent, {})} for agent in flags}  # since its move
+        self.infos = self._by_agent(infos | heard)
         self._actions: ByAgent = {}
         leaving = [agent for agent in flags if agent in self._gone]
         self._due = leaving + [agent for agent in observations if agent not in self._gone]

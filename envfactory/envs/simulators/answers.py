@@ -37,7 +37,8 @@ def read_info(info: Any) -> dict[Any, Any]:
 def shared_info(infos: Mapping[Any, Any], agents: Container[Any]) -> dict[Any, Any]:
     """The entries of no agent, which hold for each that lacks them. RLlib's envs have theirs under one key."""
     shared = {key: value for key, value in infos.items() if key not in agents}
-    return shared | common if isinstance(common := shared.get("__common__"), dict) else shared
+    common = shared.pop("__common__") if isinstance(shared.get("__common__"), dict) else {}
+    return shared | common
 
 
 def reset(env: Any, **arguments: Any) -> tuple[Any, dict[Any, Any]]:

@@ -143,7 +143,7 @@ def last_info(values, **settings):
     return info
 
 
-READERS = [{"wrappers": SKIP}, {"num_envs": 2, "autoreset": "same_step"}]
+READERS = [{}, {"wrappers": SKIP}, {"num_envs": 2, "autoreset": "same_step"}]
 
 
 @pytest.mark.parametrize("settings", READERS)

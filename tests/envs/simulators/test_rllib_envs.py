@@ -166,3 +166,30 @@ def test_an_env_without_agents_is_refused():
 
     with pytest.raises(ConfigError, match="no possible_agents"):
         envfactory.wrap(MultiAgentEnv())
+
+
+@pytest.mark.parametrize(("told", "costs"), [("mover", {"a": 2, "b": 1}), ("next", {"a": 1, "b": 1})])
+def test_in_turns_each_info_counts_once(told, costs):
+    """But for the one that starts an agent's episode."""
+    from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+    class Alternating(MultiAgentEnv):
+        possible_agents = agents = ["a", "b"]
+        observation_space = action_space = gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.moves = 0
+            return {"a": 0}, {}
+
+        def step(self, actions):
+            self.moves += 1
+            seen = {"ab"[self.moves % 2]: 0}
+            infos = {agent: {"cost": 1} for agent in (actions if told == "mover" else seen)}
+            return seen, {}, {"__all__": self.moves == 3}, {}, infos
+
+    env, found = envfactory.wrap(Alternating(), "metrics.cost=sum"), {}
+    env.reset()
+    for agent in env.agent_iter():
+        found[agent] = env.infos[agent].get("episode", {}).get("cost")
+        env.step(None if env.terminations[agent] else 0)
+    assert found == costs
