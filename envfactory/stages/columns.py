@@ -20,6 +20,10 @@ def merged_moments(one: Moments, other: Moments) -> Moments:
     return {"mean": one["mean"] + gap * new, "var": one["var"] * old + other["var"] * new + gap * gap * (old * new)}
 
 
+def possible_moments(statistics: Moments) -> bool:
+    return all(np.isfinite(array).all() for array in statistics.values()) and not (statistics["var"] < 0).any()
+
+
 def as_matrix(library: Library, batches: Sequence[Array]) -> Array:
     """The leaves side by side, so that a row is counted whole or not at all."""
     xp = library.xp
@@ -64,4 +68,4 @@ class OnColumns(BuiltIn):
         return flat
 
     def are_possible(self, statistics: Moments) -> bool:
-        return all(np.isfinite(array).all() for array in statistics.values()) and not (statistics["var"] < 0).any()
+        return possible_moments(statistics)

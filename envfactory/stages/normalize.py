@@ -11,7 +11,7 @@ from envfactory.arrays import Array, Arrays, Library, Mask, Tree
 from envfactory.errors import ConfigError
 from envfactory.spaces.structure import ACTION_MASK, Space, box
 from envfactory.stages.base import BuiltIn, Context
-from envfactory.stages.columns import Moments, OnColumns, as_matrix, merged_moments
+from envfactory.stages.columns import Moments, OnColumns, as_matrix, merged_moments, possible_moments
 from envfactory.stages.params import param
 from envfactory.stages.rows import Rows
 from envfactory.stages.selection import Selection
@@ -102,7 +102,7 @@ class Statistical(BuiltIn):
         return {"mean": rest["mean"], "var": np.maximum(rest["var"], 0)}
 
     def are_possible(self, statistics: Moments) -> bool:
-        return all(np.isfinite(array).all() for array in statistics.values()) and not (statistics["var"] < 0).any()
+        return possible_moments(statistics)
 
 
 _TINY_FLOAT = 1e-30  # above 0 even in float32

@@ -239,3 +239,11 @@ def test_a_controller_with_rsl_rls_memory_equals_the_live_policy_across_episodes
             [sent] = graph(observation=info["raw_obs"][None], first=[time == 0])
             seen, *_, info = env.step(actor(batch(seen))[0].detach().numpy())
             np.testing.assert_allclose(sent.item(), robot.last_u, atol=1e-6)
+
+
+def test_the_largest_floats_are_valid_and_opposite_infinities_are_not():
+    wide = spaces.Box(-np.inf, np.inf, (2,))
+    Pipeline.from_config({}, wide, LINE).export("out")
+    graph, largest = Graph("out/observation.onnx", 3), np.finfo(np.float32).max
+    graph(observation=[[largest, largest], [INF, -INF], [-INF, 0]])
+    assert graph.valid.tolist() == [True, False, False]

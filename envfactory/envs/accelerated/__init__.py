@@ -8,6 +8,7 @@ from envfactory.envs.accelerated.episodes import Episodes
 from envfactory.envs.accelerated.simulator import Order
 from envfactory.envs.accelerated.timing import checked_limit, timing
 from envfactory.envs.accelerated.vector import AcceleratedEnv
+from envfactory.envs.simulators.batched import refuse_work_on_single_envs
 from envfactory.envs.simulators.tally import summed_keys
 from envfactory.errors import ConfigError, located
 from envfactory.imports import instantiated, locate, require
@@ -61,17 +62,7 @@ def make_simulator(config: Config, evaluation: bool) -> AcceleratedEnv:
 
 
 def _refuse_what_needs_single_envs(config: Config) -> None:
-    for spec in config.stacks["wrappers"]:
-        if spec.type not in ("time_limit", "frame_skip"):
-            raise ConfigError(
-                f"{spec.path} works on each env alone, and this simulator steps them all at once. "
-                "Remove it: only time_limit and frame_skip work here."
-            )
-    lacking = [key for key in ("reset_options", "per_env", "env_index_kwarg") if getattr(config, key)]
-    lacking += [f"backend={config.backend}"] * (config.backend != "sync")
-    if lacking:
-        raise ConfigError(
-            f"{lacking[0]} works on each env alone, and this simulator steps them all at once. Remove it."
-        )
+    others = [spec for spec in config.stacks["wrappers"] if spec.type not in ("time_limit", "frame_skip")]
+    refuse_work_on_single_envs(config, others, ": only time_limit and frame_skip work here")
     if config.autoreset_is_given and config.autoreset != "same_step":
         raise ConfigError(f"autoreset is {config.autoreset}, but this simulator restarts in the same step. Remove it.")

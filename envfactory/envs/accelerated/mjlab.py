@@ -10,7 +10,7 @@ import torch
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.tasks import registry
 
-from envfactory.arrays import Array, Library, Tree
+from envfactory.arrays import Array, Tree
 from envfactory.compiler import trees
 from envfactory.envs.accelerated.simulator import Frame, Info, Order, Simulator, World
 from envfactory.envs.simulators.foreign_spaces import gymnasium_space
@@ -28,11 +28,7 @@ class Mjlab(Simulator):
             cfg.episode_length_s = (order.limit - 1e-6) * cfg.sim.mujoco.timestep * cfg.decimation
         cfg = _changed(cfg, order.arguments)
         cfg.scene.num_envs, cfg.auto_reset, cfg.seed = order.count, False, None
-        device = order.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            self.library = Library.of(torch.zeros(0, device=device))
-        except (RuntimeError, AssertionError) as error:
-            raise ConfigError(f"device is {device}, which torch can't use: {error}") from None
+        self.library = order.torch_library("cuda" if torch.cuda.is_available() else "cpu")
         self._streams = RandomStreams(order.seed)
         with self._apart():
             self.env = ManagerBasedRlEnv(cfg, str(self.library.device))

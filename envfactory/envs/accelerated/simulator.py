@@ -42,7 +42,7 @@ class Order:
         try:
             return Library.of(require("torch").zeros(0, device=self.device or default))
         except (RuntimeError, AssertionError) as error:
-            raise ConfigError(f"device is {self.device}, which torch can't use: {error}") from None
+            raise ConfigError(f"device is {self.device or default}, which torch can't use: {error}") from None
 
 
 class Frame(NamedTuple):

@@ -3,16 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envfactory.arrays import Array, Tree, to_numpy
+from envfactory.arrays import Tree, to_numpy
 from envfactory.envs.accelerated.episodes import Episodes, Progress, Sight
 from envfactory.envs.accelerated.timing import checked_limit, timing
 from envfactory.envs.wrappers.memory import Remembering
+from envfactory.errors import ConfigError
 from envfactory.stages.spec import Spec
 
 
@@ -32,6 +33,12 @@ class AcceleratedEnv(Remembering, VectorEnv):
             self.state_space = self.single_observation_space[-1]
         self._held: tuple[Progress, Sight] | None = None
         self._use(episodes)
+
+    def __getstate__(self) -> NoReturn:
+        raise ConfigError(
+            "a simulator on an accelerator can't be copied or pickled. Make another from the same config, and give it "
+            "this one's pipeline.state_dict()."
+        )
 
     def _use(self, episodes: Episodes) -> None:
         self.episodes, self.max_steps, compiled = episodes, episodes.max_steps, self.simulator.compiled
@@ -65,7 +72,7 @@ class AcceleratedEnv(Remembering, VectorEnv):
             raise gym.error.ResetNeeded("Call reset() first.")
         progress, (now, last, rewards, terminated, truncated) = self._step(self._held[0], actions)
         self._held, info = (progress, now), now.info | self.simulator.notes()
-        if (over := _either(terminated, truncated)) is not None:
+        if to_numpy(over := terminated | truncated).any():
             info |= {"final_obs": last.observations, "final_info": last.info, "_final_obs": over, "_final_info": over}
         return now.observations, rewards, terminated, truncated, info
 
@@ -82,12 +89,6 @@ class AcceleratedEnv(Remembering, VectorEnv):
         if self._held:  # otherwise a reset must come, which starts the count anew
             progress, sight = self._held
             self._held = progress._replace(elapsed=self.simulator.library.from_numpy(memory["elapsed"])), sight
-
-
-def _either(terminated: Array, truncated: Array) -> Array | None:
-    """The envs that ended, or None if none did."""
-    over = terminated | truncated
-    return over if to_numpy(over).any() else None
 
 
 def _drawn(entropy: list[int] | None) -> int:

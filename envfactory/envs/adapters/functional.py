@@ -1,7 +1,7 @@
 """A JAX simulator and its stacks as pure functions."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from envfactory.envs.accelerated.simulator import Info
 from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.adapters.vector_base import VectorAdapter, batched_info_columns, read_batch
 from envfactory.errors import ConfigError, DataError, suggest
-from envfactory.pipeline import Pipeline, step
+from envfactory.pipeline import Pipeline, metrics, step
 from envfactory.pipeline.functional import Functional
 from envfactory.pipeline.lineup import STATISTICS, State
 from envfactory.pipeline.pipeline import ROWS
@@ -92,6 +92,7 @@ class FunctionalEnv:
         progress, outcome = self._episodes.step(state.simulator, sent)
         stages, *result, info = self._follow(state.stages | {ROWS: rows}, outcome)
         following = EnvState(progress, stages, {key: info[key] for key in state.info})
+        info = _without(metrics.empty(self._config.metrics), info)  # the tallies of a skip
         return settled(following, progress.world[0]), *result, info
 
     def store(self, state: EnvState) -> None:
@@ -149,3 +150,7 @@ class FunctionalEnv:
         for key in wanted.keys() - info.keys():
             raise DataError(f"{wanted[key]}: the simulator has no {key} in its info. {suggest(key, info)}")
         return batched_info_columns(self._library, info, self._rows.info_keys, self.num_envs)
+
+
+def _without(keys: Container[str], info: Tree) -> Tree:
+    return {key: _without(keys, one) for key, one in info.items() if key not in keys} if type(info) is dict else info

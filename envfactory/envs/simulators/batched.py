@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from envfactory.envs.simulators.random_streams import RandomStreams
 from envfactory.envs.simulators.robotics import ISAAC_LAB, MANISKILL, MJLAB, is_from, known_autoreset
 from envfactory.errors import ConfigError, DataError
 from envfactory.spaces.nest import nest_of
+from envfactory.stages.spec import Spec
 
 FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's and ManiSkill's
 # Some simulators leave these in `info` long after an episode's end, or give them in every step.
@@ -216,16 +218,21 @@ def _attribute(env: Any, name: str) -> Any:
     return getattr(holder(env, name), name, None)
 
 
+def refuse_work_on_single_envs(config: Config, wrappers: Iterable[Spec], hint: str = "") -> None:
+    """Those wrappers, and the keys that only a backend of single envs can obey."""
+    lacking = {spec.path: hint for spec in wrappers}
+    lacking |= {key: "" for key in ("reset_options", "per_env", "env_index_kwarg") if getattr(config, key)}
+    lacking |= {} if config.backend == "sync" else {f"backend={config.backend}": ""}
+    for name, more in lacking.items():
+        raise ConfigError(
+            f"{name} works on each env alone, and this simulator steps them all at once. Remove it{more}."
+        )
+
+
 def config_for(env: Batched, config: Config, evaluation: bool) -> Config:
     """With the simulator's own number of envs and its way of resetting them."""
     wrappers = [] if getattr(env, "applies_wrappers", False) else config.stacks["wrappers"]
-    lacking = [spec.path for spec in wrappers if spec.runs(evaluation)]
-    lacking += [key for key in ("reset_options", "per_env", "env_index_kwarg") if getattr(config, key)]
-    lacking += [f"backend={config.backend}"] * (config.backend != "sync")
-    if lacking:
-        raise ConfigError(
-            f"{lacking[0]} works on each env alone, and this simulator steps them all at once. Remove it."
-        )
+    refuse_work_on_single_envs(config, [spec for spec in wrappers if spec.runs(evaluation)])
     if config.num_envs not in (None, env.num_envs):
         raise ConfigError(
             f"num_envs is {config.num_envs}, but {config.env} made {env.num_envs} envs. "

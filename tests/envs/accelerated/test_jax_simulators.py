@@ -1,5 +1,7 @@
 """The real gymnax and JaxMARL, live and as pure functions."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -164,16 +166,24 @@ def test_a_misspelt_key_of_info_is_refused_as_the_step_is_traced():
         jax.eval_shape(lambda key: env.step(env.reset(key)[0], np.ones(1, int)), keys(1)[0])
 
 
-@pytest.mark.trial
 def test_pure_functions_refuse_what_could_not_reach_them():
     config = "env=gymnax/CartPole-v1", "filters=mean_std", "rewards.scale.factor=1"
     env, halved = envfactory.make_functional(*config), envfactory.make_functional(*config, "rewards.scale.factor=0.5")
     state, _ = env.reset(jax.random.key(0))
-    with pytest.raises(envfactory.ConfigError, match="Make another"):
+    with pytest.raises(ConfigError, match="Make another"):
         envfactory.update(env, "rewards.scale.factor=0.5")
     state, _, reward, *_ = halved.step(state, np.zeros(1, int))
     halved.store(state)
     assert reward.tolist() == [0.5] and halved.pipeline.statistics()["filters.mean_std"]["count"] == 2
+    with pytest.raises(ConfigError, match="can't be copied"):
+        copy.deepcopy(env.env)
     env.pipeline.freeze()
-    with pytest.raises(envfactory.ConfigError, match="frozen"):
+    with pytest.raises(ConfigError, match="frozen"):
         env.reset(jax.random.key(0))
+
+
+def test_pure_functions_keep_the_tallies_of_a_skip_to_themselves():
+    env = envfactory.make_functional(CARTPOLE, "metrics={discount:sum}", "wrappers.frame_skip.skip=50")
+    info = env.step(env.reset(jax.random.key(0))[0], np.zeros(1, int))[-1]
+    assert info["final_info"].keys() == {"discount"} and not any("/" in key for key in info)
+    assert info["episode"]["discount"] == info["episode"]["r"] - 1  # the last frame's discount is 0

@@ -147,6 +147,11 @@ def test_metrics_reach_sb3_through_a_skip():
     assert [episode["time"] for episode in model.ep_info_buffer] == [28, 28]
 
 
+def test_paying_the_absent_is_refused():
+    with pytest.raises(envfactory.ConfigError, match="absent pays"):
+        envfactory.to_sb3(envfactory.make("env=tapes:ParallelTapes", "rewards.team.absent=true"))
+
+
 def test_stacked_agents_are_refused():
     env = envfactory.make("env=mpe/simple_spread-v4", "num_envs=2", "agent_layout=stacked")
     with pytest.raises(envfactory.ConfigError, match="Remove agent_layout"):

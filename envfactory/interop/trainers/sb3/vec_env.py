@@ -14,6 +14,7 @@ from envfactory.interop.trainers.sb3 import goals, masks
 from envfactory.interop.trainers.sb3.access import EnvAccess
 from envfactory.interop.trainers.sb3.infos import EPISODE, settle_episodes, unbatch
 from envfactory.interop.trainers.sb3.stored import OBSERVATIONS, REWARDS, Cut
+from envfactory.interop.trainers.teams import refuse_paying_the_absent
 from envfactory.spaces.encoding import digest
 from envfactory.spaces.nest import nest_of
 from envfactory.spaces.structure import ACTION_MASK, describe
@@ -222,6 +223,7 @@ def _check(env: Any) -> None:
             f"to_sb3 takes an env as make returned it, and this one is inside {type(env).__name__}. Put that wrapper "
             "in the config, as wrappers.mine._target_=package.Wrapper, or put a VecEnvWrapper round to_sb3(env)."
         )
+    refuse_paying_the_absent(plan_of(env), "Stable-Baselines3")
     if config.agent_layout == "stacked":
         raise ConfigError("to_sb3 lays the agents out as rows by itself. Remove agent_layout=stacked.")
     if config.num_envs is None and kind_of(env) == "turn_based":
