@@ -9,7 +9,7 @@ from envfactory.arrays import Array, Arrays
 from envfactory.envs.adapters.agents_layout import ByAgent, Info, blank
 from envfactory.envs.adapters.vector_base import batched_info_columns
 from envfactory.envs.backends.agents import INFOS
-from envfactory.envs.simulators.answers import shared_info
+from envfactory.envs.shared_info import shared_info
 from envfactory.pipeline.lineup import Lineup
 from envfactory.spaces.structure import ACTION_MASK
 

@@ -14,6 +14,7 @@ from envfactory.config.settings import Config
 from envfactory.envs.adapters import agents_step
 from envfactory.envs.adapters.agents_base import AgentsAdapter
 from envfactory.envs.backends.infos import owned
+from envfactory.envs.shared_info import shared_info
 from envfactory.envs.simulators import answers
 from envfactory.errors import DataError
 from envfactory.pipeline import step
@@ -90,7 +91,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
             ended, moment = Ended(*self._runner.run(step.end, last, False)), time_ns()
             if done := not self.agents:
                 self._require_metrics(YES, self._heard(infos))
-            shared = answers.shared_info(infos, self._everyone)
+            shared = shared_info(infos, self._everyone)
             for row in np.flatnonzero(last).tolist():
                 self._report(self._row_agents[row], infos[self._row_agents[row]], ended, row, moment, done, shared)
         if self._raw_info:
@@ -103,7 +104,7 @@ class ParallelAgentsEnv(AgentsAdapter, BaseParallelWrapper):
         return self._by_agent(shown, observations, present), rewards, {**terminations}, {**truncations}, infos
 
     def _heard(self, infos: ByAgent) -> list[Mapping[str, object]]:
-        shared = answers.shared_info(infos, self._everyone)
+        shared = shared_info(infos, self._everyone)
         return [shared | infos.get(agent, {}) for agent in self._row_agents]
 
     def _boundaries(

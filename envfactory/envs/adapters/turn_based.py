@@ -18,7 +18,8 @@ from envfactory.config.settings import Config
 from envfactory.envs.adapters.agents_base import AgentsAdapter
 from envfactory.envs.adapters.episode_report import add_report, report_of
 from envfactory.envs.backends.infos import owned
-from envfactory.envs.simulators.answers import read_reward, shared_info
+from envfactory.envs.shared_info import shared_info
+from envfactory.envs.simulators.answers import read_reward
 from envfactory.errors import ConfigError
 from envfactory.pipeline import hand, step
 from envfactory.pipeline.lineup import ADAPTER, Lineup, State, repeated

@@ -5,7 +5,7 @@ from typing import Any
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from envfactory.envs.simulators.answers import shared_info
+from envfactory.envs.shared_info import shared_info
 from envfactory.envs.simulators.tally import Tally, Wanted
 
 

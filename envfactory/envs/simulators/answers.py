@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -32,13 +32,6 @@ def read_info(info: Any) -> dict[Any, Any]:
     if not isinstance(info, Mapping):
         raise DataError(f"the info is {info!r:.60}; it must be a dict, which may be empty")
     return {**info}
-
-
-def shared_info(infos: Mapping[Any, Any], agents: Container[Any]) -> dict[Any, Any]:
-    """The entries of no agent, which hold for each that lacks them. RLlib's envs have theirs under one key."""
-    shared = {key: value for key, value in infos.items() if key not in agents}
-    common = shared.pop("__common__") if isinstance(shared.get("__common__"), dict) else {}
-    return shared | common
 
 
 def reset(env: Any, **arguments: Any) -> tuple[Any, dict[Any, Any]]:

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from envfactory.arrays import Tree
-from envfactory.envs.simulators.answers import shared_info
+from envfactory.envs.shared_info import shared_info
 from envfactory.envs.wrappers.memory import (
     Remembering,
     agents_memory,
