@@ -40,10 +40,9 @@ def run_command(cli, line):
 
 
 def as_case(page):
-    trains = page.name in ("trainers.md", "simulators.md", "arrays.md") or "\npython train.py" in page.read_text(
-        encoding="utf-8"
-    )
-    marks = [pytest.mark.trial] if trains else []
+    with_other_libraries = page.name in ("trainers.md", "simulators.md", "arrays.md")
+    trains = "\npython train.py" in page.read_text(encoding="utf-8")
+    marks = [pytest.mark.trial] if with_other_libraries or trains else []
     return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
 
 
