@@ -15,9 +15,10 @@ from envfactory.stages.spec import Spec, match_agents
 
 Outline = dict[str, str]
 
-# Parameters that a released stage gained, by its type. At its default, such a one is no fact, so that the
-# fingerprints in stored deltas and state dicts go on matching.
-_GAINED = {"delay": {"padding"}, "mean_std": {"std_offset"}}
+# Parameters that a released stage gained, by its type, with the value at which it works as it did. That value is no
+# fact, so that the fingerprints in stored deltas and state dicts go on matching.
+_GAINED: dict[str | None, dict[str, object]] = {"delay": {"padding": "zero"}, "mean_std": {"std_offset": 0}}
+_GAINED |= {key: {"channels": "last"} for key in ("crop", "grayscale", "resize")}
 
 
 def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
@@ -33,7 +34,7 @@ def outline(blueprint: Blueprint, only_agent: Sequence[Any] = ()) -> Outline:
             specs = [spec for spec in specs if _serves(spec, only_agent[0], blueprint)]
         facts[stack] = format_value([spec.name for spec in specs])
         for spec in specs:
-            unused = _GAINED.get(spec.type or "", set()) - spec.changed().keys()
+            unused = [name for name, old in _GAINED.get(spec.type, {}).items() if spec.params.get(name) == old]
             written = spec.as_mapping() | dict.fromkeys(unused) | ({"agents": None} if only_agent else {})
             facts |= {f"{spec.path}.{key}": format_value(value) for key, value in written.items() if value is not None}
             if spec.type and stack != "wrappers" and (limit := spec.create().step_limit(blueprint.max_steps)):

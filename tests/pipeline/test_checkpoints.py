@@ -263,3 +263,10 @@ def test_a_dict_of_the_first_release_with_an_idle_unsquash_loads_into_the_mended
     assert pipeline.state_dict()["rows/episodes.lengths"] == 7
     with pytest.raises(ConfigError, match="other stacks"):
         Pipeline.from_config({"actions": {"scale": {}} | actions}, line, line).load_state_dict(stored)
+
+
+def test_saying_that_channels_come_last_keeps_the_fingerprint_of_the_first_release():
+    images, line = spaces.Box(0, 255, (8, 10, 6), np.uint8), spaces.Box(-np.inf, np.inf, (1,))
+    pipeline = Pipeline.from_config({"connectors": {"crop": {"shape": [2, 2], "channels": "last"}}}, images, line)
+    stored = [210, 240, 170, 64, 162, 142, 96, 115, 4, 105, 4, 89, 126, 209, 36, 0]
+    assert pipeline.state_dict()["pipeline"].tolist() == stored
