@@ -92,6 +92,14 @@ def turns():
     algorithm.stop()
 
 
+def a_teams_metrics():
+    config = "env=scored:Battle", "metrics={won:last,cost:sum}"
+    runner = envfactory.to_rllib(small_ppo(runners=0), *config).build_algo().env_runner
+    runner.sample(num_timesteps=12)
+    metrics = runner.get_metrics()
+    assert [metrics[name].peek() for name in ("won_mean", "cost_mean")] == [1, 16]
+
+
 def agents_that_left_in_an_earlier_sample():
     runner = envfactory.to_rllib(small_ppo(runners=0), "env=tapes:ParallelTapes").build_algo().env_runner
     for _ in range(20):

@@ -16,6 +16,7 @@ def test_rllib_trains_evaluates_and_restores(tmp_path):
         "one_agent",
         "many_agents",
         "turns",
+        "a_teams_metrics",
         "agents_that_left_in_an_earlier_sample",
         "replay_with_frozen_statistics",
     ]
