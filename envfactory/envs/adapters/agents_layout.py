@@ -109,10 +109,8 @@ class Stacked(ByAgent):
         self._actions = nest_of(self.spaces(lineup.plan)[1], "action")
         self._moves, self._allowed = lineup.plan.groups[0].action_space, None
         if isinstance(self._moves, spaces.Discrete):  # all moves, but for those that `pad` added
-            every, masks = (
-                np.ones(self._moves.n, np.int8),
-                (lineup.plan.group_of(one).info_mask for one in self._places),
-            )
+            every = np.ones(self._moves.n, np.int8)
+            masks = [lineup.plan.group_of(one).info_mask for one in self._places]
             self._allowed = np.array([every if mask is None else mask for mask in masks])
 
     @staticmethod
@@ -139,23 +137,24 @@ class Stacked(ByAgent):
         return agreement.widest([group.observation_space for group in plan.groups]), first.action_space
 
     def rows(self, values: Array) -> Array:
-        return values[self._library.constant(self._stacking)]
+        return self._taken(values, self._stacking)
 
     def observations(self, shown: Batches) -> Tree:
         nest = self._lineup.parts[0].observations
         return nest.map(self.rows, self._joined(nest, shown) if shown[1:] else shown[0])
 
     def actions(self, actions: Tree, playing: Array) -> Batches:
-        library = self._library
-
         def as_rows(leaf: Array) -> Array:
-            return library.xp.reshape(leaf, (-1, *leaf.shape[2:]))[library.constant(self._unstacking)]
+            return self._taken(leaf.reshape(-1, *leaf.shape[2:]), self._unstacking)
 
-        rows = self._actions.map(as_rows, read_batch(library, self._count, self._actions, actions))
+        rows = self._actions.map(as_rows, read_batch(self._library, self._count, self._actions, actions))
         return tuple(self._actions.take(rows, part.span) for part in self._lineup.parts)
 
+    def _taken(self, values: Array, rows: np.ndarray) -> Array:
+        return values.take(rows, axis=0) if self._library.host else values[self._library.constant(rows)]
+
     def infos(self, by_agent: dict[Any, Info], others: Info, taken: Container[str] = ()) -> Info:
-        stacked = self._stacked([*by_agent.values()])
+        stacked = self._stacked([*by_agent.values()]) if any(by_agent.values()) else {}
         shared = {_beside(key, stacked): value for key, value in others.items()}
         return {_beside(key, taken): value for key, value in (stacked | shared).items()}
 
