@@ -29,7 +29,7 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile -q -m "not trial"
 
-trials: .venv/.dev
+trials: .venv/.dev .venv/.robot
 	$(BIN)/pytest -n 2 --dist loadfile -q -m trial
 
 # mjlab imports wandb. Warp keeps the kernels that it compiles.
@@ -83,4 +83,12 @@ $(BIN)/pip:
 	$(BIN)/uv pip install -q --python .venv/mujoco311 --no-deps $(MUJOCO311_PEERS)
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$(echo .venv/mujoco311/lib/*/site-packages)/main.pth"
+	touch $@
+
+# What a robot has: the oldest onnxruntime that the manual allows. That has no wheels past Python 3.11, where its trials
+# are skipped.
+.venv/.robot: .venv/.dev docs/deployment.md
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv/robot
+	-$(BIN)/uv pip install -q --python .venv/robot gymnasium 'numpy<2' \
+		onnxruntime==$$(sed -n 's/.*need onnxruntime \([0-9.]*\) or later.*/\1/p' docs/deployment.md)
 	touch $@

@@ -80,7 +80,9 @@ def test_every_option_replaces_a_stack_that_the_experiment_wrote_itself():
     for place in range(max(map(len, names.values()))):
         chosen = [f"{group}={each[place % len(each)]}" for group, each in names.items()]
         theirs = compose("+envfactory=cartpole_no_velocity", *(f"envfactory/{line}" for line in chosen))
-        assert OmegaConf.to_yaml(theirs) == OmegaConf.to_yaml(load_config("cartpole_no_velocity", *chosen))
+        ours = load_config("cartpole_no_velocity", *chosen)
+        assert OmegaConf.to_yaml(theirs, sort_keys=True) == OmegaConf.to_yaml(ours, sort_keys=True)
+        assert [list(theirs[group]) for group in GROUPS] == [list(ours[group]) for group in GROUPS]  # stages, in order
 
 
 def test_edits_need_no_plus(app):

@@ -11,6 +11,8 @@ import envfactory
 
 pytestmark = pytest.mark.trial
 BRIEFLY = "mappo.total_steps=1", "mappo.epochs=1", "mappo.evaluation_games=2", "envfactory.num_envs=2"
+# To set logging up, Hydra closes every handler, and with that of absl the stream that pytest captures.
+NO_LOGGING = "hydra/job_logging=none", "hydra/hydra_logging=none"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ def test_it_trains_and_its_score_is_reported(env, steps, cli, monkeypatch):
     monkeypatch.setattr(envfactory, "make", watched)
     train = str(ROOT / "experiments/mappo/train.py")
     overrides = f"envfactory.env={env}", f"mappo.rollout_steps={steps}", "hydra.run.dir=out"
-    monkeypatch.setattr(sys, "argv", [train, *BRIEFLY, *overrides])
+    monkeypatch.setattr(sys, "argv", [train, *BRIEFLY, *NO_LOGGING, *overrides])
     runpy.run_path(train, run_name="__main__")
     assert all(everyone_acts) != ("zombies" in env)  # only there do agents die
     report = cli("report", "out", "--json").json

@@ -213,15 +213,12 @@ def test_exporting_needs_no_torch():
 
 
 @pytest.fixture(scope="module")
-def on_robot(tmp_path_factory):
+def on_robot():
     """Runs Python in a virtualenv that has only Gymnasium and the oldest onnxruntime that the manual allows."""
     [version] = re.findall(r"need onnxruntime ([\d.]+) or later", (ROOT / "docs/deployment.md").read_text())
-    folder, uv = tmp_path_factory.mktemp("robot"), [sys.executable, "-m", "uv", "-q"]
-    if sys.version_info >= (3, 12):
-        lacking(f"Python 3.11, the newest that onnxruntime {version} has wheels for")
-    subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
-    packages = f"onnxruntime=={version}", "numpy<2", "gymnasium"  # it was built before NumPy 2
-    subprocess.run([*uv, "pip", "install", "--python", folder, *packages], check=True)
+    folder = ROOT / ".venv/robot"
+    if not any(folder.glob(f"lib/*/site-packages/onnxruntime-{version}.dist-info")):
+        lacking(f"onnxruntime {version}, which `make trials` installs in .venv/robot on Python 3.11")
 
     def run(*arguments):
         done = subprocess.run([folder / "bin/python", "-I", *arguments], capture_output=True, text=True)
