@@ -1,5 +1,6 @@
 """Helpers that many tests share."""
 
+import ctypes.util
 import os
 import shutil
 import subprocess
@@ -40,6 +41,13 @@ def wait_until(condition, seconds=60):
 def lacking(what):
     """CI must have every tool. Elsewhere the test is skipped."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def without_a_screen():
+    """The environment of a process in which MuJoCo renders with OSMesa."""
+    if not ctypes.util.find_library("OSMesa"):
+        lacking("OSMesa")
+    return {name: value for name, value in os.environ.items() if name != "DISPLAY"} | {"MUJOCO_GL": "osmesa"}
 
 
 def program(*names):

@@ -1,7 +1,5 @@
 """The experiments and multi-agent envs that need a real, slow simulator."""
 
-import ctypes.util
-import os
 import re
 import runpy
 import sys
@@ -13,7 +11,7 @@ import pettingzoo.test
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from tools import ROOT, lacking, python
+from tools import ROOT, python, without_a_screen
 
 import envfactory
 
@@ -53,10 +51,7 @@ print("rendered")
 
 
 def test_pixels_render_without_a_screen():
-    if not ctypes.util.find_library("OSMesa"):
-        lacking("OSMesa")
-    settings = {name: value for name, value in os.environ.items() if name != "DISPLAY"} | {"MUJOCO_GL": "osmesa"}
-    assert "rendered" in python(WITHOUT_A_SCREEN, env=settings)
+    assert "rendered" in python(WITHOUT_A_SCREEN, env=without_a_screen())
 
 
 def test_pistonball():

@@ -1,13 +1,11 @@
 """The experiments that follow a published recipe, against its formulas on the bare simulator."""
 
-import ctypes.util
-import os
 import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from tools import lacking, python
+from tools import python, without_a_screen
 
 import envfactory
 
@@ -72,10 +70,7 @@ print("equal")
 
 
 def test_drq():
-    if not ctypes.util.find_library("OSMesa"):
-        lacking("OSMesa")
-    settings = {name: value for name, value in os.environ.items() if name != "DISPLAY"} | {"MUJOCO_GL": "osmesa"}
-    assert "equal" in python(DRQ, env=settings)
+    assert "equal" in python(DRQ, env=without_a_screen())
 
 
 def test_fast_td3():

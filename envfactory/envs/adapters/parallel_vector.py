@@ -39,8 +39,8 @@ class MultiAgentVectorEnv(VectorAdapter):
         self._tuples = nest_of(env.single_observation_space)
         self._kept = self._runner.state[ADAPTER] = {"active": np.zeros(self._runner.lineup.count, bool)}
         self.state_space = plan.state.observation_space if plan.state else plan.blueprint.state_space
-        self._carries_state = len(env.single_observation_space.spaces) > len(agents)  # type: ignore[attr-defined]
-        self._states = nest_of(env.single_observation_space[-1]) if self._carries_state else None  # type: ignore[index]
+        carries_state = len(env.single_observation_space.spaces) > len(agents)  # type: ignore[attr-defined]
+        self._states = nest_of(env.single_observation_space[-1]) if carries_state else None  # type: ignore[index]
         self._use(self._runner.lineup.library)
 
     def _use(self, library: Library) -> None:
@@ -95,9 +95,11 @@ class MultiAgentVectorEnv(VectorAdapter):
     def state(self) -> Tree:
         """The global state of each env, after `state_filters`."""
         self._require_reset()
-        if runner := self._state_runner:
-            return runner.lineup.parts[0].observations.export(runner.shown())
-        return self._read_states(self.call("state"))
+        return self._filtered_state() if self._state_runner else self._read_states(self.call("state"))
+
+    def _filtered_state(self) -> Tree:
+        assert self._state_runner
+        return self._state_runner.lineup.parts[0].observations.export(self._state_runner.shown())
 
     def _read_states(self, states: Any) -> Tree:
         if self.state_space is None:
@@ -112,12 +114,10 @@ class MultiAgentVectorEnv(VectorAdapter):
 
     def _state_in(self, observations: Tree) -> Tree:
         """As `state()` gives it, with no call of the envs."""
-        if runner := self._state_runner:
-            return runner.lineup.parts[0].observations.export(runner.shown())
-        return self._raw_state(observations)
+        return self._filtered_state() if self._state_runner else self._raw_state(observations)
 
     def _final_state(self, last: Tree, info: Info, done: Array) -> Info:
-        if self._carries_state:
+        if self._states:
             return {"final_state": self._state_in(last), "_final_state": done}
         if LAST_STATE not in (final := info.get("final_info", {})):
             return {}
@@ -127,9 +127,10 @@ class MultiAgentVectorEnv(VectorAdapter):
 
     def _add_outlook(self, infos: Info, shown: Tree, observations: Tree, done: Array) -> None:
         """What a trainer needs to choose the next actions."""
-        self._layout.mask_moves(shown, infos, ~self._episodes["over"])
-        infos |= {"acting": self._layout.rows(~self._episodes["over"]), "done": done}
-        if self._stacked and self._carries_state:
+        acting = ~self._episodes["over"]
+        self._layout.mask_moves(shown, infos, acting)
+        infos |= {"acting": self._layout.rows(acting), "done": done}
+        if self._stacked and self._states:
             infos["state"] = self._state_in(observations)
 
     def _start(self, observations: Tree, info: Info, envs: Array) -> Batches:
